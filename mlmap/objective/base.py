@@ -1,0 +1,207 @@
+"""The one interface that solvers, the verdict and inference see.
+
+An objective is a negative log-density, to be minimised, of a flat unconstrained vector.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Array = np.ndarray[Any, Any]
+
+# Past this many parameters a dense curvature (3.2 GB) is refused rather than attempted.
+MAX_DENSE = 20_000
+
+
+class Point(NamedTuple):
+    """An objective evaluated at `x`. The Hessian is there only if it was asked for."""
+
+    x: Array
+    value: float
+    gradient: Array
+    hessian: Any = None
+
+    @property
+    def finite(self) -> bool:
+        parts = (self.value, self.gradient, 0.0 if self.hessian is None else self.hessian)
+        return all(np.isfinite(part).all() for part in parts)
+
+
+class Curvature(NamedTuple):
+    """The Hessian at one point as an operator, for problems too wide to form it."""
+
+    times: Callable[[Array], Array]  # of a matrix whose columns are directions
+    diagonal: Callable[[], Array]  # may be a rough, positive estimate
+    block: Callable[[Array], Array]  # the dense rows and columns at these indices
+
+    @classmethod
+    def none(cls, size: int) -> "Curvature":
+        return cls(np.zeros_like, lambda: np.zeros(size), lambda i: np.zeros((len(i), len(i))))
+
+
+class Objective(ABC):
+    """A twice-differentiable function of `size` free values."""
+
+    size: int
+
+    @abstractmethod
+    def slope(self, x: Array) -> Point:
+        """Return the value and the gradient."""
+
+    @abstractmethod
+    def expand(self, x: Array) -> Point:
+        """Return the value, the gradient and the dense Hessian."""
+
+    @abstractmethod
+    def curvature(self, x: Array) -> Curvature:
+        """Return the Hessian as an operator."""
+
+    def thinned(self, stride: int) -> "Objective | None":
+        """Return a cheap stand-in from every `stride`-th row, or None where that does not pay."""
+        return None
+
+    def smoothed(self, points: Sequence[Array]) -> "Callable[[float], Objective] | None":
+        """Return a map from a width to this objective with its kinks rounded that much.
+
+        Widths are relative to the size of each kink's argument at `points`. None means that
+        there is no kink.
+        """
+        return None
+
+    @property
+    def costly_curvature(self) -> bool:
+        """Whether a Hessian takes long enough, beside a gradient, to be worth reusing."""
+        return False
+
+
+class Likelihood(Objective):
+    """An objective that sums one negative log-density a row, each times a weight."""
+
+    n_rows: int | None  # None where the function returns only a total
+    weights: Array | None
+    caveat: str | None = None  # anything the summary should say about the derivatives
+
+    @abstractmethod
+    def log_densities(self, x: Array) -> Array:
+        """Return each row's log-density, unweighted."""
+
+    @abstractmethod
+    def scores(self, x: Array, basis: Array) -> Iterator[tuple[slice, Array]]:
+        """Yield, block by block, each row's unweighted slope along each column of `basis`."""
+
+    @abstractmethod
+    def reweighted(self, weights: Array) -> "Likelihood":
+        """Return the same likelihood with these weights in place of its own."""
+
+    @abstractmethod
+    def minibatches(self, size: int) -> Callable[[Array, Array], Point]:
+        """Return a function of ``x`` and `size` row numbers that sums over those rows alone."""
+
+    def require_independent(self, x: Array, purpose: str) -> None:
+        """Raise if a row's log-density is seen to depend on other rows."""
+        return
+
+    @property
+    def total_weight(self) -> float | None:
+        return self.n_rows if self.weights is None else float(self.weights.sum())
+
+
+class Sum(Objective):
+    """A likelihood plus terms that are counted once, such as priors."""
+
+    def __init__(self, *terms: Objective) -> None:
+        self.terms = terms
+        self.size = terms[0].size
+
+    def slope(self, x: Array) -> Point:
+        return add_points([term.slope(x) for term in self.terms])
+
+    def expand(self, x: Array) -> Point:
+        return add_points([term.expand(x) for term in self.terms])
+
+    def curvature(self, x: Array) -> Curvature:
+        parts = [term.curvature(x) for term in self.terms]
+        return Curvature(
+            lambda directions: total([part.times(directions) for part in parts]),
+            lambda: total([part.diagonal() for part in parts]),
+            lambda index: total([part.block(index) for part in parts]),
+        )
+
+    def thinned(self, stride: int) -> Objective | None:
+        rows = self.terms[0].thinned(stride)
+        return None if rows is None else Sum(rows, *self.terms[1:])
+
+    def smoothed(self, points: Sequence[Array]) -> Callable[[float], Objective] | None:
+        makers = [term.smoothed(points) for term in self.terms]
+        if not any(makers):
+            return None
+        return lambda width: Sum(*(m(width) if m else t for m, t in zip(makers, self.terms)))
+
+    @property
+    def costly_curvature(self) -> bool:
+        return any(term.costly_curvature for term in self.terms)
+
+
+class Held(Objective):
+    """An objective of the coordinates at `free`, the rest held at `x`, plus a linear `tilt`."""
+
+    def __init__(self, whole: Objective, x: Array, free: Array, tilt: Array) -> None:
+        self.whole, self.anchor, self.free, self.tilt = whole, x, free, tilt
+        self.size = len(free)
+
+    def embed(self, x: Array) -> Array:
+        """Return the whole vector that has `x` in the free places."""
+        full = self.anchor.copy()
+        full[self.free] = x
+        return full
+
+    def slope(self, x: Array) -> Point:
+        point = self.whole.slope(self.embed(x))
+        value = point.value + float(self.tilt @ (x - self.anchor[self.free]))
+        return Point(x, value, point.gradient[self.free] + self.tilt)
+
+    def expand(self, x: Array) -> Point:
+        return self.slope(x)._replace(hessian=self.curvature(x).block(np.arange(self.size)))
+
+    def curvature(self, x: Array) -> Curvature:
+        whole = self.whole.curvature(self.embed(x))
+
+        def times(directions: Array) -> Array:
+            full = np.zeros((self.whole.size, directions.shape[1]))
+            full[self.free] = directions
+            return whole.times(full)[self.free]
+
+        return Curvature(
+            times, lambda: whole.diagonal()[self.free], lambda index: whole.block(self.free[index])
+        )
+
+
+def total(parts: Sequence[Any]) -> Any:
+    """Add the parts, without the copy that a leading zero would cost."""
+    return sum(parts[1:], parts[0])
+
+
+def add_points(points: Sequence[Point]) -> Point:
+    """Add evaluations made at one `x`."""
+    x, values, gradients, hessians = zip(*points)
+    hessian = None if hessians[0] is None else total(hessians)
+    return Point(x[0], total(values), total(gradients), hessian)
+
+
+def unit_columns(size: int, index: Array) -> Array:
+    """Return the columns of the identity matrix at `index`."""
+    columns = np.zeros((size, len(index)))
+    columns[index, np.arange(len(index))] = 1.0
+    return columns
+
+
+def require_dense(size: int) -> None:
+    """Refuse a dense matrix over `size` parameters that would exhaust memory."""
+    if size > MAX_DENSE:
+        raise ValueError(
+            f"This needs a dense {size:,} × {size:,} matrix ({size * size * 8 / 1e9:,.0f} GB), and "
+            f"the limit is {MAX_DENSE:,} parameters. The estimates and predictions do not need it. "
+            "For standard errors, refit with fewer parameters."
+        )

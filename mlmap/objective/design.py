@@ -1,0 +1,292 @@
+"""Design matrices that keep their structure: dense, categorical codes or sparse.
+
+Vectors run along the last axis, so `matvec` maps (k, width) to (k, rows) and `rmatvec` back.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from mlmap.objective.base import Array, total
+
+Rows = slice | Array
+
+
+class Piece(ABC):
+    """Some adjacent columns of a design."""
+
+    n_rows: int
+    width: int
+
+    @abstractmethod
+    def take(self, rows: Rows) -> "Piece":
+        """Return these rows, without copying where they are a slice."""
+
+    @abstractmethod
+    def matvec(self, coefficients: Array) -> Array: ...
+
+    @abstractmethod
+    def rmatvec(self, residuals: Array) -> Array: ...
+
+    @abstractmethod
+    def matrix(self) -> Any:
+        """Return the columns as a float64 array, dense or sparse."""
+
+    def loaded(self) -> "Piece":
+        """Return the piece in a form that is quick to use several times."""
+        return self
+
+    def select(self, columns: Array) -> "Piece":
+        matrix = self.matrix()[:, columns]
+        return Sparse(matrix) if sparse.issparse(matrix) else Dense(matrix)
+
+    def squares(self, weights: Array) -> Array:
+        """Return the diagonal of the weighted Gram matrix."""
+        matrix = self.matrix()
+        return weights @ (matrix * matrix)
+
+
+class Ones(Piece):
+    """The intercept."""
+
+    width = 1
+
+    def __init__(self, n_rows: int) -> None:
+        self.n_rows = n_rows
+
+    def take(self, rows: Rows) -> Piece:
+        return Ones(len(range(self.n_rows)[rows]) if isinstance(rows, slice) else len(rows))
+
+    def matvec(self, coefficients: Array) -> Array:
+        return coefficients  # broadcasts
+
+    def rmatvec(self, residuals: Array) -> Array:
+        return residuals.sum(-1, keepdims=True)
+
+    def matrix(self) -> Array:
+        return np.ones((self.n_rows, 1))
+
+
+class Columns:
+    """Separate vectors that act as one matrix, and are stacked only a block at a time."""
+
+    def __init__(self, columns: Sequence[Array]) -> None:
+        self.columns = columns
+        self.shape = (len(columns[0]), len(columns))
+
+    def __getitem__(self, rows: Rows) -> "Columns":
+        return Columns([column[rows] for column in self.columns])
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
+        return np.array(self.columns, dtype).T
+
+
+class Dense(Piece):
+    """The columns of `source` minus `shift`. The source is never changed or copied whole.
+
+    Products subtract the shift afterwards, which saves a copy, unless it is so `far` from zero
+    that this would cost digits.
+    """
+
+    def __init__(self, source: Any, shift: Array | None = None, far: bool = False) -> None:
+        self.source, self.shift, self.far = source, shift, far
+        self.n_rows, self.width = source.shape
+
+    def take(self, rows: Rows) -> Piece:
+        source = self.source[rows]
+        if isinstance(source, np.ndarray) and source.itemsize not in source.strides:
+            source = np.asfortranarray(source)  # BLAS needs one axis to be contiguous
+        return Dense(source, self.shift, self.far)
+
+    def loaded(self) -> Piece:
+        if self.far:
+            return Dense(self.matrix())
+        if isinstance(self.source, np.ndarray) and self.source.dtype == np.float64:
+            return self
+        return Dense(np.asarray(self.source, np.float64), self.shift)
+
+    def matvec(self, coefficients: Array) -> Array:
+        product = coefficients @ self.source.T
+        if self.shift is not None:
+            product -= (coefficients @ self.shift)[:, None]
+        return product
+
+    def rmatvec(self, residuals: Array) -> Array:
+        product = residuals @ self.source
+        if self.shift is not None:
+            product -= residuals.sum(-1, keepdims=True) * self.shift
+        return product
+
+    def matrix(self) -> Array:
+        array = np.asarray(self.source, np.float64)
+        return array if self.shift is None else array - self.shift
+
+    def select(self, columns: Array) -> Piece:
+        shift = None if self.shift is None else self.shift[columns]
+        return Dense(np.asarray(self.source).take(columns, 1), shift, self.far)
+
+
+class Codes(Piece):
+    """One entry a row, in the column that `codes` names, of size `values` or 1.
+
+    The code `width` stands for no entry, as at the base level of a factor.
+    """
+
+    def __init__(self, codes: Array, width: int, values: Array | None = None) -> None:
+        self.codes, self.width, self.values = codes, width, values
+        self.n_rows = len(codes)
+
+    def take(self, rows: Rows) -> Piece:
+        values = None if self.values is None else self.values[rows]
+        return Codes(np.ascontiguousarray(self.codes[rows]), self.width, values)
+
+    def scaled(self, array: Array) -> Array:
+        return array if self.values is None else array * self.values
+
+    def matvec(self, coefficients: Array) -> Array:
+        padded = np.zeros((len(coefficients), self.width + 1))
+        padded[:, :-1] = coefficients
+        return self.scaled(padded.take(self.codes, 1, mode="clip"))
+
+    def rmatvec(self, residuals: Array) -> Array:
+        sums = [np.bincount(self.codes, row, self.width + 1) for row in self.scaled(residuals)]
+        return np.array(sums)[:, :-1]
+
+    def squares(self, weights: Array) -> Array:
+        return self.rmatvec(self.scaled(weights)[None])[0]
+
+    def matrix(self) -> Any:
+        present = self.codes < self.width
+        starts = np.concatenate([[0], np.cumsum(present)])
+        entries = self.scaled(np.ones(self.n_rows))[present]
+        return sparse.csr_array((entries, self.codes[present], starts), (self.n_rows, self.width))
+
+
+class Sparse(Piece):
+    """A SciPy sparse matrix."""
+
+    def __init__(self, source: Any) -> None:
+        self.source = sparse.csr_array(source, dtype=np.float64)
+        self.n_rows, self.width = source.shape
+
+    def take(self, rows: Rows) -> Piece:
+        return Sparse(self.source[rows])
+
+    def matvec(self, coefficients: Array) -> Array:
+        return (self.source @ coefficients.T).T
+
+    def rmatvec(self, residuals: Array) -> Array:
+        return (self._transposed @ residuals.T).T
+
+    @cached_property
+    def _transposed(self) -> Any:
+        return self.source.T
+
+    def squares(self, weights: Array) -> Array:
+        return self._squared @ weights
+
+    @cached_property
+    def _squared(self) -> Any:
+        return self.source.power(2).T
+
+    def matrix(self) -> Any:
+        return self.source
+
+
+def _cross(a: Piece, b: Piece, weights: Array) -> Array:
+    """Return ``aᵀ diag(weights) b`` by the cheapest route for the two structures."""
+    if isinstance(a, Ones):
+        return b.rmatvec(weights[None])
+    if isinstance(b, Ones) or (isinstance(b, Dense) and not isinstance(a, Dense)):
+        return _cross(b, a, weights).T
+    if isinstance(a, Dense):
+        if a is b and weights.min() >= 0:
+            rooted = a.source * np.sqrt(weights)[:, None]
+            return rooted.T @ rooted  # BLAS does half the work for this form
+        return b.rmatvec(a.source.T * weights)
+    if isinstance(a, Codes) and isinstance(b, Codes):
+        if a is b:
+            return np.diag(a.squares(weights))
+        shape = (a.width + 1, b.width + 1)
+        cells = np.bincount(
+            a.codes * shape[1] + b.codes, a.scaled(b.scaled(weights)), np.prod(shape)
+        )
+        return cells.reshape(shape)[:-1, :-1]
+    return (a.matrix().T @ (b.matrix() * weights[:, None]).tocsr()).toarray()
+
+
+class Design:
+    """Pieces side by side."""
+
+    def __init__(self, pieces: Sequence[Piece], n_rows: int) -> None:
+        self.pieces, self.n_rows = [piece for piece in pieces if piece.width], n_rows
+        self.parts, self.width = [], 0
+        for piece in self.pieces:
+            self.parts.append(slice(self.width, self.width + piece.width))
+            self.width += piece.width
+
+    @property
+    def dense_width(self) -> int:
+        return sum(piece.width for piece in self.pieces if isinstance(piece, Dense))
+
+    def take(self, rows: Rows) -> "Design":
+        n_rows = Ones(self.n_rows).take(rows).n_rows
+        return Design([piece.take(rows) for piece in self.pieces], n_rows)
+
+    def loaded(self) -> "Design":
+        """Return the design ready for `matvec` and `rmatvec`. Meant for one block of rows."""
+        pieces = [piece.loaded() for piece in self.pieces]
+        return self if pieces == self.pieces else Design(pieces, self.n_rows)
+
+    def centred(self) -> "Design":
+        """Return the design ready for `cross`, in which a late shift would cost twice the digits."""
+        pieces = [Dense(p.matrix()) if isinstance(p, Dense) else p for p in self.pieces]
+        return Design(pieces, self.n_rows)
+
+    def select(self, columns: Array) -> "Design":
+        """Return these columns, which must be in increasing order."""
+        pieces = []
+        for piece, part in zip(self.pieces, self.parts):
+            local = columns[(columns >= part.start) & (columns < part.stop)] - part.start
+            if len(local):
+                pieces.append(piece if len(local) == piece.width else piece.select(local))
+        return Design(pieces, self.n_rows)
+
+    def matvec(self, coefficients: Array) -> Array:
+        """Return the products, in a shape that broadcasts to (k, rows)."""
+        products = [p.matvec(coefficients[:, part]) for p, part in zip(self.pieces, self.parts)]
+        return total(products) if products else np.zeros((len(coefficients), 1))
+
+    def rmatvec(self, residuals: Array) -> Array:
+        products = np.empty((len(residuals), self.width))
+        for piece, part in zip(self.pieces, self.parts):
+            products[:, part] = piece.rmatvec(residuals)
+        return products
+
+    def cross(self, other: "Design", weights: Array) -> Array:
+        """Return ``selfᵀ diag(weights) other``, for designs that are `centred`."""
+        product = np.empty((self.width, other.width))
+        for i, (a, rows) in enumerate(zip(self.pieces, self.parts)):
+            for j, (b, columns) in enumerate(zip(other.pieces, other.parts)):
+                mirrored = other is self and j < i
+                product[rows, columns] = (
+                    product[columns, rows].T if mirrored else _cross(a, b, weights)
+                )
+        return product
+
+    def squares(self, weights: Array) -> Array:
+        return np.concatenate([[], *(piece.squares(weights) for piece in self.pieces)])
+
+    def toarray(self) -> Array:
+        array = np.empty((self.n_rows, self.width), order="F")
+        for piece, part in zip(self.pieces, self.parts):
+            if isinstance(piece, Codes):
+                array[:, part] = piece.scaled(piece.codes == np.arange(piece.width)[:, None]).T
+            else:
+                matrix = piece.matrix()
+                array[:, part] = matrix.toarray() if sparse.issparse(matrix) else matrix
+        return array

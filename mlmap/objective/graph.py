@@ -1,0 +1,253 @@
+"""A traced function as a flat list of operations, and the cache of what was compiled from it.
+
+A user's function is traced again at every fit, because its closure may have changed. Arrays that
+it captured are lifted out and passed as arguments, so the graph's `key` says exactly when
+compiled code can be reused.
+"""
+
+import hashlib
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+_CACHE_SIZE = 256
+_LIBRARIES = (str(Path(jax.__file__).parent), str(Path(__file__).parents[1] / "objective"))
+_compiled: OrderedDict[Hashable, Callable[..., Any]] = OrderedDict()
+_lock = threading.Lock()
+_truly_single: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+
+
+class Op(NamedTuple):
+    """One primitive applied to numbered values."""
+
+    primitive: Any
+    params: dict[str, Any]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        return str(self.primitive.name)
+
+    def bind(self, *args: Any) -> Any:
+        return self.primitive.bind(*args, **self.primitive.get_bind_params(self.params))
+
+    def bodies(self) -> Iterator[Any]:
+        """Yield the jaxprs nested in this operation, such as the body of a loop."""
+        for value in self.params.values():
+            for item in value if isinstance(value, tuple) else (value,):
+                if isinstance(item, core.Jaxpr | core.ClosedJaxpr):
+                    yield item
+
+
+Rules = Mapping[str, Callable[..., Any]]
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Operations over values that are numbered by their place in `avals`."""
+
+    ops: list[Op] = field(default_factory=list)
+    avals: list[Any] = field(default_factory=list)
+    literals: dict[int, Any] = field(default_factory=dict)
+    captured: list[int] = field(default_factory=list)
+    arguments: list[int] = field(default_factory=list)
+    outputs: list[int] = field(default_factory=list)
+
+    def __call__(
+        self, constants: Sequence[Any], arguments: Sequence[Any], rules: Rules | None = None
+    ) -> list[Any]:
+        """Evaluate the graph. A rule, called as ``rule(op, *inputs)``, replaces a primitive."""
+        values = self.literals | dict(zip(self.captured + self.arguments, [*constants, *arguments]))
+        for op in self.ops:
+            result = (rules or {}).get(op.name, Op.bind)(op, *(values[i] for i in op.inputs))
+            values.update(zip(op.outputs, result if op.primitive.multiple_results else [result]))
+        return [values[i] for i in self.outputs]
+
+    def shape(self, value: int) -> tuple[int, ...]:
+        return tuple(getattr(self.avals[value], "shape", ()))
+
+    def uses(self, name: str) -> bool:
+        return any(op.name == name for op in self.ops)
+
+    def pruned(self) -> "Graph":
+        """Return the graph without the operations that its outputs do not need."""
+        needed, kept = set(self.outputs), []
+        for op in reversed(self.ops):
+            if not op.outputs or needed.intersection(op.outputs):
+                needed.update(op.inputs)
+                kept.append(op)
+        return replace(self, ops=kept[::-1])
+
+    @cached_property
+    def read(self) -> list[bool]:
+        """Whether each argument is used."""
+        used = {i for op in self.ops for i in op.inputs}.union(self.outputs)
+        return [i in used for i in self.arguments]
+
+    @cached_property
+    def largest(self) -> int:
+        """The number of cells in the largest value that the graph computes."""
+        return max((int(np.prod(self.shape(i))) for op in self.ops for i in op.outputs), default=1)
+
+    @cached_property
+    def key(self) -> Hashable:
+        """Equal for two graphs only if they compute the same values and derivatives."""
+        rules = self._gradient_key() if any(map(_has_user_rule, self.ops)) else None
+        return _Key((self._structure(), rules))
+
+    def _structure(self) -> Hashable:
+        inputs = self.captured + [i for i, read in zip(self.arguments, self.read) if read]
+        return (
+            tuple((op.primitive, _frozen_params(op), op.inputs, op.outputs) for op in self.ops),
+            tuple((i, _frozen(np.asarray(value))) for i, value in self.literals.items()),
+            tuple((i, self.avals[i]) for i in inputs),
+            tuple(self.outputs),
+        )
+
+    def _gradient_key(self) -> Hashable:
+        # A custom derivative rule is invisible until it is applied, so apply it and look.
+        def scalar(x: Any, constants: Any, rest: Any) -> Any:
+            return jnp.sum(self(constants, [x, *rest])[0])
+
+        x, *rest = (self.avals[i] for i in self.arguments)
+        with jax.enable_x64(True):
+            jaxpr = jax.make_jaxpr(jax.grad(scalar))(
+                x, [self.avals[i] for i in self.captured], rest
+            )
+        return _frozen(jaxpr)
+
+
+class _Key:
+    """A large tuple whose hash is computed once."""
+
+    def __init__(self, parts: Hashable) -> None:
+        self.parts, self.hash = parts, hash(parts)
+
+    def __hash__(self) -> int:
+        return self.hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Key) and self.parts == other.parts
+
+
+def flatten(jaxpr: Any) -> tuple[Graph, list[Any]]:
+    """Return a jaxpr as a graph, with inner ``jit`` calls inlined, and the arrays it captured."""
+    graph, constants = Graph(), []
+
+    def new(aval: Any) -> int:
+        graph.avals.append(aval)
+        return len(graph.avals) - 1
+
+    def inline(closed: Any, inputs: Sequence[int]) -> list[int]:
+        body = getattr(closed, "jaxpr", closed)
+        numbers = dict(zip(body.invars, inputs))
+        for var, value in zip(body.constvars, getattr(closed, "consts", ())):
+            numbers[var] = new(var.aval)
+            graph.captured.append(numbers[var])
+            constants.append(value)
+
+        def number(atom: Any) -> int:
+            if not isinstance(atom, core.Literal):
+                return numbers[atom]
+            graph.literals[new(atom.aval)] = atom.val
+            return len(graph.avals) - 1
+
+        for eqn in body.eqns:
+            given = tuple(map(number, eqn.invars))
+            if eqn.primitive.name == "jit":
+                results = inline(eqn.params["jaxpr"], given)
+            else:
+                results = [new(var.aval) for var in eqn.outvars]
+                graph.ops.append(Op(eqn.primitive, eqn.params, given, tuple(results)))
+            numbers.update(zip(eqn.outvars, results))
+        return [number(atom) for atom in body.outvars]
+
+    graph.arguments.extend(new(var.aval) for var in getattr(jaxpr, "jaxpr", jaxpr).invars)
+    graph.outputs.extend(inline(jaxpr, graph.arguments))
+    return graph.pruned(), constants
+
+
+def trace(function: Callable[..., Any], *arguments: Any) -> tuple[Graph, list[Any]]:
+    """Trace `function` in float64 and return its graph and copies of the arrays it captured."""
+
+    def attempt() -> tuple[Graph, list[Any]]:
+        with jax.enable_x64(True):  # a new lambda each time, or JAX would reuse an old trace
+            return flatten(jax.make_jaxpr(lambda *args: function(*args))(*arguments))
+
+    graph, constants = attempt()
+    if any(id(source) not in _truly_single for source in _single_precision(constants)):
+        # JAX remembers the float32 form of any NumPy array that earlier compiled code captured.
+        del graph, constants
+        jax.clear_caches()
+        graph, constants = attempt()
+        _truly_single.update({id(source): source for source in _single_precision(constants)})
+    return graph, [
+        np.array(value, graph.avals[i].dtype) if isinstance(value, np.ndarray) else value
+        for i, value in zip(graph.captured, constants)
+    ]
+
+
+def compiled(key: Hashable, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `function` compiled in float64, or what was compiled earlier under an equal key."""
+    with _lock:
+        if key not in _compiled:
+            _compiled[key] = in_float64(jax.jit(function))
+            if len(_compiled) > _CACHE_SIZE:
+                _compiled.popitem(last=False)
+        _compiled.move_to_end(key)
+        return _compiled[key]
+
+
+def in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `function` so that it runs in float64 on any thread."""
+
+    def wrapped(*args: Any) -> Any:
+        with jax.enable_x64(True):
+            return function(*args)
+
+    return wrapped
+
+
+def _single_precision(constants: Sequence[Any]) -> list[Any]:
+    arrays = [c for c in constants if isinstance(c, np.ndarray) and c.dtype == np.float32]
+    return [array if array.base is None else array.base for array in arrays]
+
+
+def _has_user_rule(op: Op) -> bool:
+    bodies = list(op.bodies())
+    if op.name.startswith("custom_") and bodies:
+        source = getattr(bodies[0], "jaxpr", bodies[0]).debug_info.func_src_info
+        if not any(library in source for library in _LIBRARIES):
+            return True
+    return any(_has_user_rule(inner) for body in bodies for inner in flatten(body)[0].ops)
+
+
+def _frozen_params(op: Op) -> Hashable:
+    if op.name in ("custom_jvp_call", "custom_vjp_call"):  # the rules are new objects each time
+        body = op.params["call_jaxpr"]
+        return getattr(body, "jaxpr", body).debug_info.func_src_info, _frozen(body)
+    return tuple((name, _frozen(value)) for name, value in op.params.items())
+
+
+def _frozen(value: Any) -> Hashable:
+    if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+        graph, constants = flatten(value)
+        return graph._structure(), _frozen(constants)
+    if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+        return _frozen(jax.random.key_data(value))
+    if isinstance(value, np.ndarray | jax.Array):
+        return value.shape, value.dtype, hashlib.blake2b(np.asarray(value).tobytes()).digest()
+    if isinstance(value, tuple | list):
+        return tuple(map(_frozen, value))
+    return value if isinstance(value, Hashable) else object()

@@ -1,0 +1,126 @@
+"""Prove from its graph that a function treats each row on its own.
+
+Blocks and subsamples need that. The function is traced at two numbers of rows: an axis that
+differs between the two traces counts rows, and every operation must carry it through unmixed.
+Anything unfamiliar counts as mixing, which costs speed and never correctness.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from mlmap.objective.graph import Graph, Op, flatten
+
+ELEMENTWISE = frozenset(
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e
+    bitcast_convert_type cbrt ceil clamp convert_element_type copy copy_p cos cosh digamma div eq
+    erf erf_inv erfc exp exp2 expm1 floor ge gt igamma igammac integer_pow is_finite le lgamma log
+    log1p log2 logistic lt max min mul ne neg nextafter not one_minus_square or polygamma pow
+    regularized_incomplete_beta rem round rsqrt select_n shift_left shift_right_arithmetic
+    shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor zeta""".split()  # noqa: SIM905
+)
+# These mix rows only by changing the length of the row axis, which is checked for all.
+_STRUCTURAL = frozenset(
+    """argmax argmin broadcast_in_dim concatenate device_put dot_general dynamic_slice reduce_and
+    reduce_max reduce_min reduce_or reduce_prod reduce_sum slice split squeeze stack transpose
+    unstack cond custom_jvp_call custom_vjp_call checkpoint while""".split()  # noqa: SIM905
+)
+_ALONG = {"cumsum", "cumprod", "cumlogsumexp", "cummax", "cummin", "sort", "iota"}
+
+
+class _Mixed(Exception):
+    """Rows may affect each other."""
+
+
+def rowwise(whole: Graph, part: Graph, sizes: tuple[int, int]) -> Graph | None:
+    """Return `part` as a graph that gives one value a row, or None if rows may interact.
+
+    `whole` and `part` are traces of one function at the two `sizes`. A function that ends by
+    adding up its rows qualifies too: the sums are taken out.
+    """
+    try:
+        ops, axes, summed = _follow(whole, part, sizes)
+    except _Mixed:
+        return None
+    output = part.outputs[0]
+    return replace(part, ops=ops) if axes[output] == 0 or output in summed else None
+
+
+def _follow(
+    whole: Graph, part: Graph, sizes: tuple[int, int]
+) -> tuple[list[Op], list[int | None], set[int]]:
+    steps = [[(op.name, op.inputs, op.outputs) for op in graph.ops] for graph in (whole, part)]
+    if steps[0] != steps[1] or whole.literals.keys() != part.literals.keys():
+        raise _Mixed
+    for i, value in whole.literals.items():  # as when the function divides by len(y)
+        if not np.array_equal(value, part.literals[i], equal_nan=True):
+            raise _Mixed
+    axes = [_row_axis(whole.shape(i), part.shape(i), sizes) for i in range(len(part.avals))]
+    if any(axes[i] is not None for i in part.captured):
+        raise _Mixed
+    ops, summed = [], set()
+    for twin, op in zip(whole.ops, part.ops):
+        if summed.intersection(op.inputs):
+            _require(_is_linear(op, [i in summed for i in op.inputs], part))
+            summed.update(op.outputs)
+        elif op.name == "reduce_sum" and axes[op.inputs[0]] is not None and _is_scalar(op, part):
+            others = tuple(a for a in op.params["axes"] if a != axes[op.inputs[0]])
+            op = op._replace(params={**op.params, "axes": others})
+            summed.update(op.outputs)
+        else:
+            if any(axes[i] is not None for i in op.inputs + op.outputs):
+                _require(all(axes[i] is not None for i in op.outputs))
+                _require(_keeps_rows_apart(op, twin, axes, part))
+            for bodies in zip(twin.bodies(), op.bodies()):
+                _require(not _follow(flatten(bodies[0])[0], flatten(bodies[1])[0], sizes)[2])
+        ops.append(op)
+    return ops, axes, summed
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise _Mixed
+
+
+def _row_axis(whole: tuple[int, ...], part: tuple[int, ...], sizes: tuple[int, int]) -> int | None:
+    _require(len(whole) == len(part))
+    differing = [axis for axis, pair in enumerate(zip(whole, part)) if pair[0] != pair[1]]
+    if not differing:
+        return None
+    _require(len(differing) == 1 and (whole[differing[0]], part[differing[0]]) == sizes)
+    return differing[0]
+
+
+def _is_scalar(op: Op, graph: Graph) -> bool:
+    return graph.shape(op.outputs[0]) == ()
+
+
+def _is_linear(op: Op, summed: list[bool], graph: Graph) -> bool:
+    """Whether applying `op` to each row and then adding equals adding first."""
+    patterns = {
+        "neg": [[True]],
+        "convert_element_type": [[True]],
+        "add": [[True, True]],
+        "sub": [[True, True]],
+        "mul": [[True, False], [False, True]],
+        "div": [[True, False]],
+    }
+    return summed in patterns.get(op.name, []) and _is_scalar(op, graph)
+
+
+def _keeps_rows_apart(op: Op, twin: Op, axes: list[int | None], graph: Graph) -> bool:
+    if op.name in ELEMENTWISE or op.name in _STRUCTURAL:
+        return True
+    out = axes[op.outputs[0]]
+    if op.name in _ALONG:
+        return bool(op.params.get("axis", op.params.get("dimension")) != out)
+    if op.name == "scan":
+        return bool(op.params["length"] == twin.params["length"])
+    source = axes[op.inputs[0]] if op.inputs else None
+    if op.name == "gather":
+        return source not in op.params["dimension_numbers"].start_index_map
+    if op.name == "reshape" and source is not None and op.params["dimensions"] is None:
+        before, after = graph.shape(op.inputs[0]), graph.shape(op.outputs[0])
+        return math.prod(before[:source]) == math.prod(after[:out])
+    return False

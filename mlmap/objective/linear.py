@@ -1,0 +1,267 @@
+"""The objective of a per-row density on linear predictors.
+
+JAX differentiates the density in its few slots. The chain rule from there to the coefficients is
+a product with the design, which BLAS and SciPy do faster than XLA.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mlmap.objective import kinks
+from mlmap.objective.base import Array, Curvature, Likelihood, Objective, Point, add_points, total
+from mlmap.objective.design import Design, Ones, Rows
+from mlmap.objective.kernel import ROWS, RowDensity
+from mlmap.objective.workers import fold_blocks, map_blocks, row_slices, thread_count
+
+_BLOCK_CELLS = 2**19  # 4 MB, which stays in cache between the two products of a gradient
+
+
+class Predictor(NamedTuple):
+    """`count` linear predictors on one design, each with coefficients of its own."""
+
+    design: Design
+    count: int = 1  # type: ignore[assignment]
+    offset: Array | None = None
+
+    def take(self, rows: Rows) -> "Predictor":
+        offset = None if self.offset is None else self.offset[..., rows]
+        return Predictor(self.design.take(rows), self.count, offset)
+
+
+class LinearLikelihood(Likelihood):
+    """Minus the weighted sum of a `RowDensity`.
+
+    The free vector holds each predictor's coefficients in turn, then the shared values. Methods
+    whose names start with an underscore treat all the rows as one block.
+    """
+
+    n_rows: int
+
+    def __init__(
+        self,
+        density: RowDensity,
+        predictors: Sequence[Predictor],
+        columns: Sequence[Array],
+        weights: Array | None = None,
+    ) -> None:
+        self.density, self.predictors, self.columns = density, predictors, columns
+        self.weights, self.n_rows = weights, predictors[0].design.n_rows
+        # Shared values act like intercepts, which spares them a case of their own.
+        self.groups = [*predictors]
+        if density.n_shared:
+            self.groups.append(
+                Predictor(Design([Ones(self.n_rows)], self.n_rows), density.n_shared)
+            )
+        self.parts, self.slots, self.size, slot = [], [], 0, 0
+        for design, count, _ in self.groups:
+            self.parts.append(slice(self.size, self.size + count * design.width))
+            self.slots.append(slice(slot, slot + count))
+            self.size, slot = self.size + count * design.width, slot + count
+
+    def take(self, rows: Rows) -> "LinearLikelihood":
+        """Return the likelihood of these rows."""
+        weights = None if self.weights is None else self.weights[rows]
+        predictors = [predictor.take(rows) for predictor in self.predictors]
+        return LinearLikelihood(self.density, predictors, [c[rows] for c in self.columns], weights)
+
+    @cached_property
+    def _slices(self) -> list[slice]:
+        dense_width = sum(group.design.dense_width for group in self.groups)
+        calls = min(_BLOCK_CELLS // ROWS // max(dense_width, 1), 16)
+        calls = min(calls, -(-self.n_rows // ROWS // thread_count()))
+        return row_slices(self.n_rows, ROWS * max(calls, 1))
+
+    @cached_property
+    def _blocks(self) -> list["LinearLikelihood"]:
+        return map_blocks(self.take, self._slices)
+
+    @property
+    def blocks(self) -> list["LinearLikelihood"]:
+        return self._blocks if len(self._slices) > 1 else [self]
+
+    def _loaded(self) -> list[Design]:
+        return [group.design.loaded() for group in self.groups]
+
+    def _forward(self, designs: list[Design], vectors: Array) -> list[Array]:
+        """Return each group's slots for each row of `vectors`, as (vectors, count, rows)."""
+        return [
+            design.matvec(vectors[:, part].reshape(len(vectors) * count, design.width)).reshape(
+                len(vectors), count, -1
+            )
+            for design, (_, count, _), part in zip(designs, self.groups, self.parts)
+        ]
+
+    def _backward(self, designs: list[Design], slopes: Array) -> Array:
+        """Return the gradients that follow from slopes of shape (vectors, slots, rows)."""
+        gradients = np.empty((len(slopes), self.size))
+        for design, part, slots in zip(designs, self.parts, self.slots):
+            products = design.rmatvec(slopes[:, slots].reshape(-1, self.n_rows))
+            gradients[:, part] = products.reshape(len(slopes), -1)
+        return gradients
+
+    def _predict(self, designs: list[Design], x: Array) -> list[Array]:
+        lines: list[Array] = []
+        for design, (_, count, offset), part in zip(designs, self.predictors, self.parts):
+            values = design.matvec(x[part].reshape(count, design.width))
+            lines.extend(values if offset is None else values + offset)
+        return lines
+
+    def _rows(self, designs: list[Design], x: Array, order: int | None) -> Array:
+        shared = x[self.size - self.density.n_shared :]
+        return self.density(order, [*self._predict(designs, x), *self.columns], shared, self.n_rows)
+
+    def _weighted(self, rows: Array) -> Array:
+        if self.weights is None:
+            return rows
+        return np.where(self.weights > 0, rows * self.weights, 0.0)
+
+    def _evaluate(self, x: Array, order: int, with_hessian: bool) -> Point:
+        designs, slots = self._loaded(), self.density.n_slots
+        rows = self._weighted(self._rows(designs, x, order))
+        gradient = -self._backward(designs, rows[None, 1 : 1 + slots])[0]
+        hessian = self._gram(designs, -rows[1 + slots :]) if with_hessian else None
+        return Point(x, -float(rows[0].sum()), gradient, hessian)
+
+    def _gram(self, designs: list[Design], bends: Array) -> Array:
+        by_slot, size = [], 0
+        for design, group in zip(designs, self.groups):
+            design = design.centred()
+            for _ in range(group.count):
+                by_slot.append((design, slice(size, size + design.width)))
+                size += design.width
+        gram = np.empty((size, size))
+        for (i, j), bend in zip(self.density.pairs(), bends):
+            (a, rows), (b, columns) = by_slot[i], by_slot[j]
+            flip = -1.0 if i != j and bend[0] < 0 else 1.0  # weights of one sign take half the time
+            gram[rows, columns] = flip * a.cross(b, flip * bend)
+            gram[columns, rows] = gram[rows, columns].T
+        return gram
+
+    def _fold(self, x: Array, order: int, with_hessian: bool) -> Point:
+        return fold_blocks(
+            lambda block: block._evaluate(x, order, with_hessian),
+            self.blocks,
+            lambda a, b: add_points([a, b]),
+        )
+
+    @property
+    def _first_order(self) -> int:
+        """A second compilation, without second derivatives, pays only on many rows and slots."""
+        return 1 if self.density.n_slots > 2 and self.n_rows > 4 * ROWS else 2
+
+    def slope(self, x: Array) -> Point:
+        return self._fold(x, self._first_order, False)
+
+    def expand(self, x: Array) -> Point:
+        return self._fold(x, 2, True)
+
+    def curvature(self, x: Array) -> Curvature:
+        def bends(block: LinearLikelihood) -> Array:
+            return -block._weighted(block._rows(block._loaded(), x, 2)[1 + self.density.n_slots :])
+
+        return self.operator(map_blocks(bends, self.blocks))
+
+    def operator(self, bends: Sequence[Array]) -> Curvature:
+        """Return the curvature that has these second derivatives, block by block, in its slots."""
+        work = list(zip(self.blocks, bends))
+
+        def summed(function: Callable[..., Array], *args: Any) -> Array:
+            return fold_blocks(lambda item: function(*item, *args), work, np.add)
+
+        return Curvature(
+            lambda directions: summed(LinearLikelihood._times, directions.T).T,
+            lambda: summed(LinearLikelihood._diagonal),
+            lambda index: summed(LinearLikelihood._block, index),
+        )
+
+    def _times(self, bends: Array, vectors: Array) -> Array:
+        designs = self._loaded()
+        moves = [line for group in self._forward(designs, vectors) for line in group.swapaxes(0, 1)]
+        slopes = np.zeros((len(vectors), len(moves), self.n_rows))
+        for (i, j), bend in zip(self.density.pairs(), bends):
+            slopes[:, i] += bend * moves[j]
+            if i != j:
+                slopes[:, j] += bend * moves[i]
+        return self._backward(designs, slopes)
+
+    def _diagonal(self, bends: Array) -> Array:
+        designs = [group.design for group in self.groups for _ in range(group.count)]
+        own = [bend for (i, j), bend in zip(self.density.pairs(), bends) if i == j]
+        return np.concatenate([design.squares(bend) for design, bend in zip(designs, own)])
+
+    def _block(self, bends: Array, index: Array) -> Array:
+        """Return part of the Hessian, reading only the columns that `index` touches."""
+        designs, covered = [], []
+        for (design, count, _), part in zip(self.groups, self.parts):
+            inside = index[(index >= part.start) & (index < part.stop)] - part.start
+            columns = np.unique(inside % max(design.width, 1))
+            designs.append(design.select(columns))
+            covered += [part.start + k * design.width + columns for k in range(count)]
+        places = np.searchsorted(np.concatenate(covered), index)
+        return self._gram(designs, bends)[np.ix_(places, places)]
+
+    def predictors_at(self, x: Array) -> Array:
+        """Return the linear predictors, one line each."""
+
+        def lines(block: LinearLikelihood) -> Array:
+            values = np.array(np.broadcast_arrays(*block._predict(block._loaded(), x)))
+            return np.broadcast_to(values, (len(values), block.n_rows))
+
+        return np.concatenate(map_blocks(lines, self.blocks), 1)
+
+    def pull_back(self, slopes: Array) -> Array:
+        """Return the gradient of a sum over rows that has these slopes in its slots."""
+        pairs = zip(self.blocks, self._slices)
+        return total(
+            [block._backward(block._loaded(), slopes[None, :, rows])[0] for block, rows in pairs]
+        )
+
+    def log_densities(self, x: Array) -> Array:
+        def values(block: LinearLikelihood) -> Array:
+            return block._rows(block._loaded(), x, self._first_order)[0]
+
+        return np.concatenate(map_blocks(values, self.blocks))
+
+    def slot_moves(self, basis: Array) -> Iterator[tuple[slice, list[Array]]]:
+        """Yield, by block, how each slot moves along each column of `basis`: (columns, rows)."""
+        for rows, block in zip(self._slices, self.blocks):
+            groups = block._forward(block._loaded(), basis.T)
+            yield rows, [line for group in groups for line in group.swapaxes(0, 1)]
+
+    def scores(self, x: Array, basis: Array) -> Iterator[tuple[slice, Array]]:
+        for block, (rows, moves) in zip(self.blocks, self.slot_moves(basis)):
+            slopes = block._rows(block._loaded(), x, self._first_order)[1:]
+            yield rows, total([move * slope for move, slope in zip(moves, slopes)]).T
+
+    def reweighted(self, weights: Array) -> "LinearLikelihood":
+        return LinearLikelihood(self.density, self.predictors, self.columns, weights)
+
+    def thinned(self, stride: int) -> Objective | None:
+        width = max(group.design.width for group in self.groups)
+        if self.n_rows // stride < max(2000, 20 * width, 10 * self.size):
+            return None
+        sample = self.take(slice(0, None, stride))
+        weights = np.ones(sample.n_rows) if sample.weights is None else sample.weights
+        if not weights.any():
+            return None
+        return sample.reweighted(weights * (self.total_weight / weights.sum()))
+
+    def smoothed(self, points: Sequence[Array]) -> Callable[[float], Objective] | None:
+        if not self.density.sites:
+            return None
+        block = self.blocks[0]
+        unit = kinks.unit_widths([block._rows(block._loaded(), x, None).mean(1) for x in points])
+        return lambda width: LinearLikelihood(
+            self.density.rounded(width * unit), self.predictors, self.columns, self.weights
+        )
+
+    @property
+    def costly_curvature(self) -> bool:
+        dense = sum(group.count * group.design.dense_width for group in self.groups)
+        return dense > 30 and dense * self.n_rows > 2**20
+
+    def minibatches(self, size: int) -> Callable[[Array, Array], Point]:
+        return lambda x, rows: self.take(rows).slope(x)

@@ -1,0 +1,149 @@
+"""A user's function of parameters and data, traced and checked."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mlmap.errors import listing, warn
+from mlmap.objective.base import Array
+from mlmap.objective.data import Dataset, wide_dtype
+from mlmap.objective.graph import Graph, trace
+from mlmap.objective.independence import rowwise
+from mlmap.objective.inspection import accidental_square
+
+
+class Traced(NamedTuple):
+    """A graph of ``(x, *arrays)`` and the arrays that it captured."""
+
+    graph: Graph
+    constants: list[Any]
+
+    def captured_as(self, other: "Traced") -> bool:
+        """Whether both traces captured equal arrays."""
+        return len(self.constants) == len(other.constants) and all(
+            a is b or np.array_equal(a, b, equal_nan=True)
+            for a, b in zip(self.constants, other.constants)
+        )
+
+    def equals(self, other: "Traced") -> bool:
+        return self.graph.key == other.graph.key and self.captured_as(other)
+
+
+class Program:
+    """``function(x, data)``, traced on the whole data and, where it can be, on parts of it.
+
+    `label` is what messages call the function.
+    """
+
+    def __init__(
+        self, function: Callable[[Any, Any], Any], size: int, data: Dataset, label: str
+    ) -> None:
+        self.function, self.size, self.data, self.label = function, size, data, label
+        self.dtypes = [wide_dtype(array) for array in data.arrays]
+        self.whole = self._trace([array.shape for array in data.arrays])
+        self._widen_truth_values()
+        graph = self.whole.graph
+        self.read = graph.read[1:]
+        lengths = {a.shape[0] for a, read in zip(data.arrays, self.read) if read and a.ndim}
+        shape = graph.shape(graph.outputs[0])
+        self.n_values = shape[0] if shape else None
+        self.length = self.n_values or max(lengths, default=0)
+        self.by_row = [a.shape[:1] == (self.length,) for a in data.arrays]
+        self._parts: dict[int, Traced | None] = {}
+        if self.n_values == 0 or (self.n_values is None and lengths == {0}):
+            raise ValueError("data has no rows.")
+
+    def _trace(self, shapes: Sequence[tuple[int, ...]]) -> Traced:
+        def flat(x: Any, *arrays: Any) -> Any:
+            return self._checked(self.function(x, self.data.rebuilt(arrays)))
+
+        specs = [jax.ShapeDtypeStruct(*spec) for spec in zip(shapes, self.dtypes)]
+        try:
+            return Traced(*trace(flat, jax.ShapeDtypeStruct((self.size,), np.float64), *specs))
+        except KeyError as error:
+            raise self.data.explain_missing(error) from error
+        except (jax.errors.JAXTypeError, jax.errors.NonConcreteBooleanIndexError) as error:
+            raise TypeError(
+                f"JAX cannot trace {self.label}. Inside it, use jax.numpy and jax.scipy in place "
+                "of numpy, scipy and math, and jnp.where in place of `if` and boolean indexing. "
+                f"JAX says: {str(error).splitlines()[0]}"
+            ) from error
+
+    def _checked(self, result: Any) -> Any:
+        if not isinstance(result, jax.Array | np.ndarray | float | int):
+            raise TypeError(
+                f"{self.label} returned {type(result).__name__}, expected an array with one "
+                "log-density a row, or one total."
+            )
+        result = jnp.asarray(result)
+        if result.dtype.kind == "c":
+            raise TypeError(f"{self.label} returned complex numbers, expected real ones.")
+        if result.shape[1:] not in ((), (1,)):
+            n = result.shape[0]
+            raise ValueError(
+                f"{self.label} returned shape {result.shape}, expected ({n},) or one total. "
+                + (self._ravel_advice(n) or "If each row has several terms, add them with .sum(1).")
+            )
+        return result.reshape(result.shape[:1]).astype(float)
+
+    def _ravel_advice(self, n: int) -> str:
+        names = [name for name, a in zip(self.data.names, self.data.arrays) if a.shape == (n, 1)]
+        return f"{listing(names)} has shape ({n}, 1): pass {names[0]}.ravel()." if names else ""
+
+    def _widen_truth_values(self) -> None:
+        """Pass truth values as floats if JAX would otherwise do their arithmetic in float32."""
+        graph, before = self.whole.graph, self.dtypes
+        single = any(getattr(aval, "dtype", None) == np.float32 for aval in graph.avals)
+        if single and np.dtype(bool) in before:
+            self.dtypes = [wide_dtype(array, float) for array in self.data.arrays]
+            try:
+                self.whole = self._trace([array.shape for array in self.data.arrays])
+            except (TypeError, ValueError):  # it also uses them as truth values
+                self.dtypes = before
+
+    def warn_of_broadcasting(self) -> None:
+        """Warn if a column and a vector were combined into a square by accident."""
+        arrays = [*self.data.arrays, *self.whole.constants]
+        n = accidental_square(self.whole.graph, {a.shape[0] for a in arrays if a.ndim})
+        if n is not None:
+            warn(
+                f"{self.label} combines shapes ({n}, 1) and ({n},), which broadcast to ({n}, {n}): "
+                "each row meets every other. " + (self._ravel_advice(n) or "Use .ravel().")
+            )
+
+    def resized(self, rows: int) -> Traced:
+        """Return the trace on `rows` rows, whether or not that is the same model."""
+        pairs = zip(self.data.arrays, self.by_row)
+        return self._trace([(rows, *a.shape[1:]) if by_row else a.shape for a, by_row in pairs])
+
+    def part(self, rows: int) -> Traced | None:
+        """Return a trace that gives one value for each of `rows` rows, if rows are independent."""
+        if rows not in self._parts:
+            self._parts[rows] = self._prove(rows) if any(self.by_row) else None
+        return self._parts[rows]
+
+    def _prove(self, rows: int) -> Traced | None:
+        other = rows if rows != self.length else rows + 1
+        try:
+            traces = {self.length: self.whole, other: self.resized(other)}
+        except (TypeError, ValueError, IndexError, AssertionError):  # it knows its own length
+            return None
+        (size, reference), part = next(t for t in traces.items() if t[0] != rows), traces[rows]
+        same = part.captured_as(reference)
+        graph = rowwise(reference.graph, part.graph, (size, rows)) if same else None
+        return None if graph is None else Traced(graph, part.constants)
+
+    @cached_property
+    def arrays(self) -> list[Any]:
+        """The data's arrays, with None for those that the function never reads."""
+        return [array if read else None for array, read in zip(self.data.arrays, self.read)]
+
+    def select(self, arrays: Sequence[Any], rows: slice | Array) -> list[Any]:
+        """Return these rows of `arrays`."""
+        return [
+            a[rows] if a is not None and by_row else a for a, by_row in zip(arrays, self.by_row)
+        ]

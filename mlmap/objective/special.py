@@ -1,0 +1,124 @@
+"""Special functions that vectorise, for the inner loops of log-densities.
+
+XLA's CPU backend calls the C library for each ``log`` and evaluates ``gammaln`` by a long
+series. These versions are plain arithmetic, several times as fast, and good to about 1e-15.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+
+_SHIFT = 8  # from here on, the Stirling series below is exact to rounding
+_STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
+_ROOT_HALF_BITS = 0x3FE6A09E667F3BCD
+
+
+def _polynomial(coefficients: Any, x: Any) -> Any:
+    result = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        result = result * x + coefficient
+    return result
+
+
+def _log_with_offset(x: Any, x_minus_one: Any) -> Any:
+    """Write x as 2^k m with m near 1, then log m = 2 atanh((m - 1) / (m + 1)) by its series."""
+    bits = lax.bitcast_convert_type(x, jnp.int64)
+    exponent = (bits - _ROOT_HALF_BITS) >> 52
+    mantissa = lax.bitcast_convert_type(bits - (exponent << 52), jnp.float64)
+    offset = jnp.where(exponent == 0, x_minus_one, mantissa - 1)
+    ratio = offset / (2 + offset)
+    series = ratio * _polynomial([2 / (2 * k + 1) for k in range(11)], ratio * ratio)
+    result = exponent.astype(jnp.int32).astype(jnp.float64) * math.log(2) + series
+    edge = jnp.where(x == 0, -jnp.inf, jnp.where(x > 0, jnp.inf, jnp.nan))
+    return jnp.where((x > 0) & (x < jnp.inf), result, edge)
+
+
+@jax.custom_jvp
+def _log(x: Any) -> Any:
+    return _log_with_offset(x, x - 1)
+
+
+@jax.custom_jvp
+def _log1p(x: Any) -> Any:
+    return _log_with_offset(1 + x, x)
+
+
+_log.defjvps(lambda tangent, _, x: tangent / x)
+_log1p.defjvps(lambda tangent, _, x: tangent / (1 + x))
+
+
+def log(x: Any) -> Any:
+    """Return the natural logarithm."""
+    return _log(jnp.asarray(x, jnp.float64))
+
+
+def log1p(x: Any) -> Any:
+    """Return ``log(1 + x)``, accurately for small `x`."""
+    return _log1p(jnp.asarray(x, jnp.float64))
+
+
+def _decay(x: Any) -> Any:
+    # exp(-|x|), written so that differentiation at 0 takes one consistent side.
+    return jnp.exp(jnp.where(x > 0, -x, x))
+
+
+def sigmoid(x: Any) -> Any:
+    """Return the logistic function, with derivatives that keep their digits in both tails."""
+    decay = _decay(x)
+    return jnp.where(x > 0, 1.0, decay) / (1 + decay)
+
+
+def log_sigmoids(x: Any) -> tuple[Any, Any]:
+    """Return the logs of ``sigmoid(x)`` and of ``1 - sigmoid(x)``."""
+    shared = log1p(_decay(x))
+    return jnp.where(x > 0, 0.0, x) - shared, jnp.where(x > 0, -x, 0.0) - shared
+
+
+def log1mexp(x: Any) -> Any:
+    """Return ``log(1 - exp(x))`` for ``x <= 0``."""
+    near = x > -0.7
+    small = log(-jnp.expm1(jnp.where(near, x, -1.0)))
+    return jnp.where(near, small, log1p(-jnp.exp(jnp.where(near, -1.0, x))))
+
+
+def times(weight: Any, log_value: Any) -> Any:
+    """Return the product, which is zero at zero weight even if the logarithm is infinite."""
+    return weight * jnp.where((weight == 0) & (log_value == -jnp.inf), 0.0, log_value)
+
+
+def _stirling_tail(z: Any) -> Any:
+    inverse = 1 / z
+    return inverse * _polynomial(_STIRLING, inverse * inverse)
+
+
+def _rising(x: Any) -> Any:
+    """Return x (x + 1) ... (x + 7), multiplied in pairs that share x (x + 7)."""
+    ends = x * (x + 7)
+    return (ends * (ends + 6)) * ((ends + 10) * (ends + 12))
+
+
+def log_gamma(x: Any) -> Any:
+    """Return ``log Γ(x)`` for ``x > 0``, and NaN elsewhere."""
+    small = x < _SHIFT
+    z = jnp.where(small, x + _SHIFT, x)
+    stirling = (z - 0.5) * log(z) - z + HALF_LOG_2PI + _stirling_tail(z)
+    shift = jnp.where(small, log(_rising(jnp.where(small, x, 1.0))), 0.0)
+    return jnp.where(x > 0, stirling - shift, jnp.nan)
+
+
+def log_gamma_ratio(x: Any, step: Any) -> Any:
+    """Return ``log(Γ(x + step) / (Γ(x) x^step))``, which tends to 0 as `x` grows.
+
+    Taking the difference of two ``gammaln`` would leave noise there, which looks to a solver
+    like a gain.
+    """
+    small = x < _SHIFT
+    z, near = jnp.where(small, x + _SHIFT, x), jnp.where(small, x, 1.0)
+    main = (z + step - 0.5) * log1p(step / z) - step + _stirling_tail(z + step) - _stirling_tail(z)
+    shift = step * log1p(_SHIFT / near) - log(_rising(near + step) * (1 / _rising(near)))
+    return main + jnp.where(small, shift, 0.0)

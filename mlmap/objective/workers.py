@@ -1,0 +1,88 @@
+"""Run blocks of rows on every core.
+
+A block that stays in cache while it is used twice beats one pass of threaded BLAS over each use,
+so the threads here are ours and BLAS runs on one thread inside them.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, TypeVar
+
+import numpy as np
+import scipy.linalg  # noqa: F401  (loads SciPy's own BLAS, so that the controller finds it)
+from threadpoolctl import ThreadpoolController
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+# Past this, threads mostly wait for the interpreter's lock.
+_MAX_THREADS = 8
+_state = threading.local()
+_lock = threading.Lock()
+_limiters: list[Any] = []
+
+
+def thread_count() -> int:
+    """Return how many threads a pass over blocks uses."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MAX_THREADS)
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(thread_count(), "mlmap", lambda: setattr(_state, "worker", True))
+
+
+@cache
+def _controller() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
+@contextmanager
+def serial_blas() -> Iterator[None]:
+    """Keep BLAS on one thread, whose idle siblings would otherwise spin on our cores."""
+    with _lock:  # the limit is process-wide: the first one in sets it, the last one out lifts it
+        _limiters.append(_limiters[0] if _limiters else _controller().limit(limits=1))
+    try:
+        yield
+    finally:
+        with _lock:
+            limiter = _limiters.pop()
+            if not _limiters:
+                limiter.restore_original_limits()
+
+
+def map_blocks(function: Callable[[T], R], blocks: Sequence[T]) -> list[R]:
+    """Return ``function(block)`` for each block, in order."""
+    parts = fold_blocks(lambda block: [function(block)], blocks, lambda a, b: a + b)
+    return list(parts)
+
+
+def fold_blocks(function: Callable[[T], R], blocks: Sequence[T], add: Callable[[R, R], R]) -> R:
+    """Return the results of `function` on the blocks, combined by `add` in a fixed order."""
+
+    def fold(share: Sequence[T]) -> R:
+        with np.errstate(all="ignore"):  # a step too far gives NaN, and the solver deals with it
+            result = function(share[0])
+            for block in share[1:]:
+                result = add(result, function(block))
+            return result
+
+    threads = min(thread_count(), len(blocks))
+    if threads == 1 or getattr(_state, "worker", False):
+        return fold(blocks)
+    edges = np.linspace(0, len(blocks), threads + 1).astype(int)
+    with serial_blas():
+        first, *rest = _pool().map(fold, [blocks[a:b] for a, b in zip(edges, edges[1:])])
+    for result in rest:
+        first = add(first, result)
+    return first
+
+
+def row_slices(n_rows: int, size: int) -> list[slice]:
+    """Cut `n_rows` into consecutive slices of at most `size`."""
+    return [slice(start, min(start + size, n_rows)) for start in range(0, max(n_rows, 1), size)]
