@@ -1,0 +1,1 @@
+"""Minimisers. Each sees only a flat vector and an objective."""

@@ -1,0 +1,124 @@
+"""The quadratic model of an objective around one point, and whether to believe it.
+
+Lengths here are in standard errors, so nothing depends on the units of a parameter.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.linalg import lapack
+
+from mlmap.objective.base import Array, Objective, Point
+
+EPS = float(np.finfo(float).eps)
+# Eigenvalues of the scaled Hessian below WEAK have lost half their digits and are measured again.
+WEAK = 1e-8
+# Below DEAD they are zero: measured again, an exact null direction comes out near EPS squared.
+DEAD = 1e-23
+# A slope that misses the quadratic model's by this share shows that the model does not hold.
+MISMATCH = 0.3
+
+
+class Solution(NamedTuple):
+    """Where a solver stopped."""
+
+    point: Point
+    peak: Array  # the largest `scales` met on the way
+    # Set by a solver that has itself shown the point to be a strict minimum: the last point
+    # that it evaluated in full.
+    witness: Point | None = None
+
+
+def scales(hessian: Array) -> Array:
+    """Return the reciprocal of each coordinate's standard error with the others held."""
+    return np.sqrt(abs(hessian.diagonal()))
+
+
+def filled(scale: Any, x: Any, xp: Any = np) -> Any:
+    """Give a coordinate that shows no curvature the scale of its own value."""
+    return xp.where(scale > 0, scale, 1 / xp.maximum(abs(x), 1.0))
+
+
+def whiten(hessian: Array, least: float = WEAK) -> Array | None:
+    """Return W with ``Wᵀ H W = I``, or None unless H is positive definite and well conditioned."""
+    scale = scales(hessian)
+    if not len(scale):
+        return hessian
+    if not (scale > 0).all() or not np.isfinite(hessian).all():
+        return None
+    scaled = hessian / scale / scale[:, None]
+    factor, failed = lapack.dpotrf(scaled, clean=True)
+    if failed or lapack.dpocon(factor, 1.0)[0] < least:
+        return None
+    return lapack.dtrtri(factor)[0] / scale[:, None]
+
+
+def spectrum(
+    objective: Objective, point: Point, scale: Array, among: Array | None = None
+) -> tuple[Array, Array]:
+    """Return the scaled Hessian's eigenvalues, and its eigenvectors as unscaled directions.
+
+    Forming a Hessian squares the condition of a problem. Differentiating again along the weak
+    directions recovers what that lost, as QR does for least squares. `among` restricts the
+    Hessian to some coordinates.
+    """
+    hessian = point.hessian / scale / scale[:, None]
+    if among is None:
+        values, vectors = np.linalg.eigh(hessian)
+    else:
+        values, inner = np.linalg.eigh(hessian[np.ix_(among, among)])
+        vectors = np.zeros((len(scale), len(among)))
+        vectors[among] = inner
+    directions = vectors / scale[:, None]
+    weak = np.flatnonzero(abs(values) < WEAK * abs(values).max(initial=0.0))
+    times = objective.curvature(point.x).times if len(weak) else None
+    while times and len(weak):
+        basis = directions[:, weak]
+        block = basis.T @ times(basis)
+        if not np.isfinite(block).all():
+            break
+        values[weak], rotation = np.linalg.eigh((block + block.T) / 2)
+        directions[:, weak] = basis @ rotation
+        largest = abs(values[weak]).max()
+        weak = weak[(abs(values[weak]) < WEAK * largest) & (largest > DEAD)]
+    return values, directions
+
+
+def dead(values: Array, slopes: Array, point: Point, scale: Array) -> Array:
+    """Return which directions have neither curvature nor slope, beyond rounding."""
+    size = 1 + np.linalg.norm(slopes) + np.linalg.norm(scale * point.x)
+    return (abs(values) < DEAD) & (abs(slopes) < 1e-11 * size)
+
+
+def signs(size: int) -> Array:
+    """Return a fixed, irregular pattern of moves between a half and one in size."""
+    phase = (np.arange(1, size + 1) * 0.6180339887498949) % 1
+    return np.where(phase < 0.5, phase - 1, phase)
+
+
+def probe_lengths(slope: float, unit: float) -> list[float]:
+    """Return the distances at which to test the model, given the largest remaining slope.
+
+    If the model holds ten times further out than its own minimum, a strict minimum lies there
+    (Kantorovich). The short probe suits a sharply bent objective and the long one a noisy one.
+    """
+    lengths = [max(d * u, 20 * slope) for u in (unit**0.5, 1.0) for d in (1e-3, 5e-6, 1e-1)]
+    return list(dict.fromkeys(lengths))
+
+
+def is_quadratic(
+    objective: Objective, point: Point, basis: Array, lengths: list[float], model: Any = None
+) -> bool:
+    """Whether the slope changes along the columns of `basis` as the Hessian says it will.
+
+    `model` is the Hessian in that basis, by default the identity. Along a direction in which
+    the optimum runs away to infinity the curvature fades, and this fails at every length.
+    """
+    move = signs(basis.shape[1])
+    expected = move if model is None else model @ move
+    for length in lengths:
+        probe = objective.slope(point.x + length * (basis @ move))
+        change = basis.T @ (probe.gradient - point.gradient) / length
+        if (abs(change - expected) < MISMATCH * abs(move)).all():
+            return True
+    return False

@@ -1,0 +1,51 @@
+"""BFGS seeded with a Hessian that is nearly right, so that each pass gains a digit or more."""
+
+import numpy as np
+
+from mlmap.objective.base import Array, Objective, Point
+from mlmap.solvers.local import EPS
+from mlmap.solvers.progress import Progress
+
+
+def quasi_newton(
+    objective: Objective,
+    point: Point,
+    whitener: Array,
+    enough: float,
+    progress: Progress,
+    max_steps: int,
+) -> tuple[Point, Point | None]:
+    """Minimise from `point`, in coordinates where the seed Hessian is the identity.
+
+    Returns the last point evaluated and, if the search ended clearly, the minimum: one step
+    further on, where the squared decrement is forecast to be below `enough`. A search is clear
+    if the objective, along the last step, curved as the seed said. The last step is ruled by the
+    direction that converges slowest, so one that runs away or that the seed misjudged shows here.
+    """
+    inverse, slopes = np.eye(whitener.shape[1]), point.gradient @ whitener
+    previous, mismatch = np.inf, np.inf
+    for _ in range(max_steps):
+        step = -inverse @ slopes
+        decrement = -float(slopes @ step)
+        if decrement * min(1.0, 2 * decrement / previous) < enough and previous < np.inf:
+            minimum = Point(point.x + whitener @ step, point.value - decrement / 2, 0 * point.x)
+            return point, minimum if mismatch < 0.5 else None
+        for _ in range(20):
+            trial = objective.slope(point.x + whitener @ step)
+            slack = 100 * EPS * abs(point.value)
+            if trial.finite and trial.value <= point.value + 1e-4 * (slopes @ step) + slack:
+                break
+            step = step / 4
+        else:
+            break
+        change = trial.gradient @ whitener - slopes
+        mismatch = float(np.linalg.norm(change - step) / np.linalg.norm(step))
+        bend = change @ step
+        if not bend > 0:
+            return trial, None
+        mapped = inverse @ change
+        cross = np.outer(step, mapped / bend)
+        inverse += np.outer(step, step * (bend + change @ mapped) / bend**2) - cross - cross.T
+        point, slopes, previous = trial, slopes + change, decrement
+        progress.step(point.value)
+    return point, None

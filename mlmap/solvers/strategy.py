@@ -1,0 +1,111 @@
+"""Choose among the solvers from the shape of a problem."""
+
+import numpy as np
+
+from mlmap.objective.base import Array, Objective, Point
+from mlmap.solvers.conjugate import newton_cg
+from mlmap.solvers.local import Solution, is_quadratic, scales, whiten
+from mlmap.solvers.progress import Progress
+from mlmap.solvers.quasi_newton import quasi_newton
+from mlmap.solvers.trust_region import CLOSE, EXACT, trust_region
+
+WIDE = 600  # past this many parameters, Newton steps are matrix-free
+# Every so many rows make the subsample. Primes, so as not to fall in step with periodic data.
+_STRIDES = (11, 5)
+
+
+class NotFinite(Exception):
+    """The objective or its derivatives are not finite at the start."""
+
+
+def unit_of(point: Point) -> float:
+    """Return a change in the objective that matters: a nat, or less for a tiny objective."""
+    return min(1.0, abs(point.value)) or 1.0
+
+
+def started(point: Point) -> Point:
+    """Return `point` if a solver can start from it."""
+    if not point.finite:
+        raise NotFinite
+    return point
+
+
+def minimise(
+    objective: Objective, x: Array, progress: Progress, bold: bool, unit: float | None = None
+) -> tuple[Solution, float]:
+    """Minimise from `x`, and also return the `unit_of` the start.
+
+    A `bold` search tries the full Newton step first, which suits a nearly convex objective.
+    """
+    if objective.size > WIDE:
+        point = started(objective.slope(x))
+        unit = unit or unit_of(point)
+        return newton_cg(objective, point, unit, progress, bold), unit
+    start = x
+    x, solution = _by_subsample(objective, x, progress, bold, 1.0)
+    if solution is not None:
+        return solution, 1.0
+    point = objective.expand(x)
+    if not point.finite and x is not start:
+        point = objective.expand(start)
+    unit = unit or unit_of(started(point))
+    if not objective.costly_curvature:
+        return trust_region(objective, point, unit, progress, bold), unit
+    peak, whitener = scales(point.hessian), whiten(point.hessian)
+    if whitener is not None:
+        reused = quasi_newton(objective, point, whitener, CLOSE * unit / 100, progress, 50)[0]
+        point = objective.expand(reused.x)
+    solution = trust_region(objective, point, unit, progress, bold, CLOSE)
+    return solution._replace(peak=np.maximum(peak, solution.peak)), unit
+
+
+def _by_subsample(
+    objective: Objective, x: Array, progress: Progress, bold: bool, thinning: float
+) -> tuple[Array, Solution | None]:
+    """Fit a subsample, then all rows by BFGS from its Hessian: a few passes in all.
+
+    Returns a better start, and a solution only if nothing raised a doubt. `thinning` is how many
+    rows of the data each row of `objective` stands for.
+    """
+    stride, sample = next(
+        ((k, sample) for k in _STRIDES if (sample := objective.thinned(k)) is not None), (1, None)
+    )
+    if sample is None:
+        return x, None
+    seed = _rough_fit(sample, x, bold, thinning * stride)
+    if seed is None:
+        return x, None
+    whitener = whiten(seed.hessian)
+    if whitener is None or not (thinning > 1 or is_quadratic(sample, seed, whitener, [1.0])):
+        return (seed.x if bold else x), None
+    point = objective.slope(seed.x)
+    if not point.finite:
+        return x, None
+    # On all rows, stop where each coordinate is within about 1e-8 of a row's own spread.
+    exact = max(1e-16 * objective.size * abs(point.value), EXACT)
+    enough = min(exact, 1e-8) if thinning == 1 else _sampling_noise(objective, thinning)
+    witness, minimum = quasi_newton(objective, point, whitener, enough, progress, 25)
+    if minimum is None:
+        return witness.x, None
+    return minimum.x, Solution(minimum, scales(seed.hessian), witness)
+
+
+def _rough_fit(sample: Objective, x: Array, bold: bool, thinning: float) -> Point | None:
+    """Fit a subsample only as closely as it resembles the whole, and expand there.
+
+    Stopping early also keeps a level with no events in the subsample from running far away.
+    """
+    quiet = Progress(False)
+    x, solution = _by_subsample(sample, x, quiet, bold, thinning)
+    point = sample.expand(x)
+    if not point.finite:
+        return None
+    if solution is not None:
+        return point
+    enough = _sampling_noise(sample, thinning)
+    return trust_region(sample, point, unit_of(point), quiet, bold, enough).point
+
+
+def _sampling_noise(sample: Objective, thinning: float) -> float:
+    """Return a small share of the squared decrement that subsampling itself leaves."""
+    return 0.02 * sample.size * thinning

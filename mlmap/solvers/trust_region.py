@@ -1,0 +1,137 @@
+"""Trust-region Newton on the exact, dense Hessian.
+
+`descent` and `resized` are written against an array namespace: they run in NumPy for one fit and
+under ``vmap`` for many.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mlmap.objective.base import Array, Objective, Point
+from mlmap.solvers.local import EPS, Solution, dead, filled, scales, spectrum
+from mlmap.solvers.progress import Progress
+
+MAX_STEPS = 1500
+# A squared Newton decrement is twice the gain still to be had, in nats. Below CLOSE, one more
+# Newton step reaches rounding level; below EXACT there is no need of it.
+CLOSE, EXACT = 1e-12, 1e-19
+_OVERFLOW = 1e150
+
+
+def descent(values: Any, slopes: Any, radius: Any, xp: Any = np) -> tuple[Any, Any]:
+    """Minimise a quadratic, given in its eigenbasis, within `radius`.
+
+    Returns the step and whether it is the plain Newton step.
+    """
+    lowest = xp.minimum(values.min(), 0.0)
+    shifted = values - lowest
+    # A nudge along negative curvature, so that a saddle with no slope is left too.
+    nudge = -1e-8 * lowest * radius * (shifted == 0)
+    slopes = xp.where(abs(slopes) < nudge, nudge, slopes)
+    shift = xp.maximum((abs(slopes) / radius - shifted).max(), 0.0)
+    for _ in range(8):  # Newton on the secular equation, which from below rises to the root
+        bends = xp.maximum(shifted + shift, 1e-300)
+        step = -slopes / bends
+        length = xp.sqrt(step @ step)
+        if xp is np and length <= 1.01 * radius:
+            break
+        gain = (length / radius - 1) * length**2 / (step @ (step / bends))
+        shift = xp.where(length > 1.01 * radius, shift + gain, shift)
+    return step, (shift == 0) & (lowest == 0)
+
+
+def resized(radius: Any, length: Any, ratio: Any, xp: Any = np) -> Any:
+    """Return the next radius, after a step of `length` gained `ratio` of what was promised."""
+    growth = xp.where(abs(ratio - 1) < 0.02, 4.0, xp.where(ratio > 0.75, 2.0, 1.0))
+    return xp.where(ratio > 0.25, xp.maximum(radius, growth * length), length / 4)
+
+
+def first_radius(x: Any, scale: Any, slopes: Any, bold: bool, xp: Any = np) -> Any:
+    """Return a short first radius, or for a `bold` start one that admits the Newton step."""
+    size = xp.maximum(xp.linalg.norm(scale * x), 1.0)
+    return 30 * xp.maximum(size, xp.linalg.norm(slopes)) if bold else 0.1 * size
+
+
+class Model(NamedTuple):
+    """The quadratic model in the eigenbasis of the scaled Hessian, less its dead directions."""
+
+    values: Array
+    directions: Array
+    slopes: Array
+
+    @classmethod
+    def at(cls, objective: Objective, point: Point, scale: Array) -> "Model":
+        values, directions = spectrum(objective, point, scale)
+        slopes = point.gradient @ directions
+        live = ~dead(values, slopes, point, scale)
+        return cls(values[live], directions[:, live], slopes[live])
+
+    def decrement(self, gradient: Array) -> float:
+        """Return the squared Newton decrement that this gradient would have."""
+        return float(
+            ((gradient @ self.directions) ** 2 / np.maximum(abs(self.values), 1e-300)).sum()
+        )
+
+
+def trust_region(
+    objective: Objective,
+    point: Point,
+    unit: float,
+    progress: Progress,
+    bold: bool = False,
+    enough: float = EXACT,
+) -> Solution:
+    """Minimise from `point` until the squared decrement is `enough`, or rounding stops progress.
+
+    `unit` is a change in the objective that matters: one nat, unless the objective is smaller.
+    """
+    peak, radius, noisy = scales(point.hessian), 0.0, False
+    for _ in range(MAX_STEPS):
+        scale = filled(peak, point.x)
+        model = Model.at(objective, point, scale)
+        decrement = model.decrement(point.gradient)
+        if not len(model.values) or (decrement < enough * unit and model.values.min() > 0):
+            break
+        radius = radius or first_radius(point.x, scale, model.slopes, bold)
+        trial, radius, newton, noisy = _search(objective, point, model, radius, unit, noisy)
+        if trial is None:
+            break
+        point, peak = trial, np.maximum(peak, scales(trial.hessian))
+        progress.step(point.value)
+        diverged = max(peak.max() ** 2, abs(point.x).max(), -point.value) > _OVERFLOW
+        if diverged or (newton and decrement < CLOSE * unit):
+            break
+    return Solution(point, peak)
+
+
+def _search(
+    objective: Objective, point: Point, model: Model, radius: float, unit: float, noisy: bool
+) -> tuple[Point | None, float, bool, bool]:
+    """Shrink the radius until a step is good. Returns no point if none is."""
+    decrement = model.decrement(point.gradient)
+    evaluate = objective.slope if objective.costly_curvature else objective.expand
+    while True:
+        step, newton = descent(model.values, model.slopes, radius)
+        promised = -float(step @ (model.slopes + model.values * step / 2))
+        x, length = point.x + model.directions @ step, float(np.linalg.norm(step))
+        if not promised > EXACT * unit / 4 or np.array_equal(x, point.x):
+            return None, radius, False, noisy
+        trial = evaluate(x)
+        ratio = (point.value - trial.value) / promised if trial.finite else -np.inf
+        # Near the optimum, rounding in the value can hide a true gain or fake one. From then
+        # on the slope, which keeps more digits, judges each step.
+        lost = promised < 100 * EPS * abs(point.value)
+        noisy = noisy or bool(
+            trial.finite and decrement < 1e-6 * unit and abs(ratio - 1) > 0.9 and newton
+        )
+        calmer = trial.finite and model.decrement(trial.gradient) < 0.5 * decrement
+        if newton and calmer and max(decrement, trial.value - point.value) < 0.1 * unit:
+            ratio = 1.0
+        elif (noisy or lost) and (newton or decrement < 1e-6 * unit):
+            return None, radius, False, noisy
+        if ratio > 1e-4 and trial.hessian is None:
+            trial = objective.expand(x)
+        radius = float(resized(radius, length, ratio if trial.finite else 0.0))
+        if ratio > 1e-4 and trial.finite:
+            return trial, radius, bool(newton), noisy
