@@ -1,0 +1,275 @@
+"""Fit any likelihood: check the input, build the objective, solve and judge."""
+
+import inspect
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mlmap.errors import FitError, listing, warn
+from mlmap.inference.problem import Options, Problem
+from mlmap.inference.record import row_key
+from mlmap.inference.result import Fit
+from mlmap.inference.search import Outcome, search
+from mlmap.inference.solved import Solved
+from mlmap.inference.verdict import FAILURES
+from mlmap.objective.data import Dataset, as_column, check_weights, columns_of, require_same_index
+from mlmap.objective.function import FunctionLikelihood
+from mlmap.objective.parameters import Layout
+from mlmap.objective.program import Program
+from mlmap.priors import Jeffreys, Prior
+from mlmap.priors.evidence import at_scale, best_scale
+from mlmap.priors.terms import Assignment, assign, with_priors
+from mlmap.solvers.progress import Progress
+
+F = TypeVar("F", bound=Fit)
+
+
+def fit(
+    log_likelihood: Callable[[Any, Any], Any],
+    init: Any,
+    data: Any = None,
+    *,
+    log_prior: Any = None,
+    weights: Any = None,
+    nobs: float | None = None,
+    solver: Any = None,
+    starts: int = 1,
+    seed: int = 0,
+    device: Any = None,
+    on_failure: str = "raise",
+    progress: bool | None = None,
+) -> Fit:
+    """Maximise a log-likelihood, plus a log-prior if there is one, and judge the answer.
+
+    Parameters
+    ----------
+    log_likelihood : callable
+        ``log_likelihood(params, data)``, written with ``jax.numpy``. It gets all the data and
+        returns one log-density a row, or one total. Without `data` it may take ``params`` alone.
+    init : pytree
+        Starting values. A leaf may be wrapped in `positive`, `interval`, `simplex`, `ordered`,
+        `covariance` or `fixed`.
+    data : pytree of arrays or data frame, optional
+        A frame arrives as a dict of its numeric columns.
+    log_prior : callable, prior or dict of priors, optional
+        ``log_prior(params)``, added once. A prior from `mlmap.priors` covers every parameter; a
+        dict gives priors by name.
+    weights : array_like or str, optional
+        Frequency weights: how many times each row counts.
+    nobs : float, optional
+        The n of the BIC. By default the number of values returned, or the sum of the weights.
+    solver : optional
+        Normally left out. An optax optimiser, or `sgd` of one.
+    starts : int, default 1
+        How many starts to try: `init`, then random ones around it. The best maximum is kept.
+    seed : int, default 0
+        For random starts and minibatches.
+    device : {"cpu", "gpu"}, JAX device or list of them, optional
+        Where to compute. By default a GPU is used if there is one and the job is large.
+    on_failure : {"raise", "return"}
+        What to do with a fit that has no maximum.
+    progress : bool, optional
+        Whether to show a bar. By default one appears after two seconds.
+
+    Returns
+    -------
+    Fit
+
+    Raises
+    ------
+    FitError
+        If there is no maximum, or none was found.
+
+    Examples
+    --------
+    >>> import mlmap
+    >>> from jax.scipy.stats import norm
+    >>> def log_likelihood(params, y):
+    ...     return norm.logpdf(y, params["mean"], params["sd"])
+    >>> fit = mlmap.fit(log_likelihood, {"mean": 0.0, "sd": mlmap.positive(1.0)}, [1.0, 3.0, 8.0])
+    >>> fit.status, round(float(fit.params["mean"]), 6)
+    ('converged', 4.0)
+    """
+    options = Options(solver, starts, seed, device, on_failure, progress)
+    if nobs is not None and not (isinstance(nobs, numbers.Real) and 0 < nobs < np.inf):
+        raise ValueError(f"nobs is {nobs!r}, expected a number above 0.")
+    layout = Layout.of(init)
+    likelihood = likelihood_of(log_likelihood, layout, data, weights)
+    likelihood.program.warn_of_broadcasting()
+    likelihood.check_indices(layout.start)
+    assignment = assigned(log_prior, layout)
+    problem = with_log_prior(Problem(layout, likelihood, layout.start), log_prior)
+    assignment, notes = settled(problem, assignment, options)
+
+    def rebuild() -> Problem:
+        again = likelihood_of(log_likelihood, layout, data, likelihood.weights)
+        return with_priors(
+            with_log_prior(Problem(layout, again, layout.start), log_prior), assignment
+        )
+
+    def column(given: Any, argument: str) -> Any:
+        return row_values(given, argument, data, likelihood)
+
+    problem = replace(with_priors(problem, assignment), rebuild=rebuild)
+    outcome, history = solve(problem, options)
+    solved = Solved(problem, outcome, column)
+    read = [array for array in likelihood.arrays if array is not None and array.ndim]
+    rows = row_key(read, None, likelihood.weights)
+    record = solved.record(nobs or likelihood.total_weight, history, notes=notes, rows=rows)
+    return delivered(Fit(record, solved), options)
+
+
+def likelihood_of(function: Any, layout: Layout, data: Any, weights: Any) -> FunctionLikelihood:
+    """Trace and check a user's log-likelihood."""
+    call = with_data(function, data)
+    program = Program(
+        lambda x, data: call(layout.natural(x), data), layout.size, Dataset(data), "log_likelihood"
+    )
+    likelihood = FunctionLikelihood(program)
+    if weights is None:
+        return likelihood
+    values = row_values(weights, "weights", data, likelihood)
+    return likelihood.reweighted(check_weights(values, len(values)))
+
+
+def with_data(function: Any, data: Any) -> Callable[[Any, Any], Any]:
+    """Return `function` as one of two arguments, if it takes only the first and has no data."""
+    if not callable(function):
+        raise TypeError(
+            f"log_likelihood must be a function of (params, data), not {type(function).__name__}."
+        )
+    if data is None:
+        try:
+            inspect.signature(function).bind(None)
+        except (TypeError, ValueError):
+            return function
+        return lambda params, _: function(params)
+    return function
+
+
+def row_values(given: Any, argument: str, data: Any, likelihood: FunctionLikelihood) -> Any:
+    """Return one value for each row of the likelihood, from a column's name or an array."""
+    if likelihood.n_rows is None:
+        raise ValueError(
+            f"{argument} needs one log-density a row, but log_likelihood returns a total."
+        )
+    if isinstance(given, str):
+        columns = columns_of(data)
+        if given not in columns:
+            raise ValueError(f"{argument} is {given!r}, but data has only {listing(columns, 20)}.")
+        given = columns[given]
+    require_same_index({"data": likelihood.program.data.index, argument: given})
+    values = as_column(given)
+    if values.shape != (likelihood.n_rows,):
+        raise ValueError(
+            f"{argument} has shape {values.shape}, expected ({likelihood.n_rows},): one for each "
+            "value that log_likelihood returns."
+        )
+    return values
+
+
+def assigned(log_prior: Any, layout: Layout) -> Assignment:
+    """Return the priors from `mlmap.priors` in a ``log_prior``, with the values they cover."""
+    if log_prior is None or isinstance(log_prior, Jeffreys) or _is_function(log_prior):
+        return []
+    return assign(
+        _flattened(log_prior),
+        np.flatnonzero(~layout.held),
+        layout.groups(),
+        layout.names,
+        "log_prior",
+    )
+
+
+def _is_function(log_prior: Any) -> bool:
+    return callable(log_prior) and not isinstance(log_prior, Prior)
+
+
+def _flattened(priors: Any) -> Any:
+    """Return nested dicts of priors as one, by dotted names."""
+    if not isinstance(priors, Mapping):
+        return priors
+    flat = {}
+    for key, inner in priors.items():
+        inner = _flattened(inner)
+        flat |= (
+            {f"{key}.{k}": v for k, v in inner.items()} if isinstance(inner, dict) else {key: inner}
+        )
+    return flat
+
+
+def with_log_prior(problem: Problem, log_prior: Any) -> Problem:
+    """Add a ``log_prior`` that is a function, or Jeffreys'."""
+    layout = problem.layout
+    if isinstance(log_prior, Jeffreys):
+        return replace(problem, priors=[_jeffreys(layout, problem.likelihood)])
+    if not _is_function(log_prior):
+        return problem
+
+    def total(x: Any, _: None) -> Any:
+        result = log_prior(layout.natural(x))
+        if result is None:
+            raise TypeError("log_prior returned None, expected a log-density.")
+        return sum(jnp.sum(part) for part in jax.tree.leaves(result))
+
+    return replace(
+        problem,
+        priors=[FunctionLikelihood(Program(total, layout.size, Dataset(None), "log_prior"))],
+    )
+
+
+def _jeffreys(layout: Layout, likelihood: Any) -> FunctionLikelihood:
+    program, weights = likelihood.program, 1.0 if likelihood.weights is None else likelihood.weights
+
+    def half_log_determinant(x: Any, data: Any) -> Any:
+        def loss(x: Any) -> Any:
+            return -jnp.sum(weights * program.function(x, data))
+
+        # The information in natural values, whose inverse map is matched here to second order.
+        def owned(x: Any) -> Any:
+            return layout.flat(x)[layout.owners]
+
+        jacobian = jax.jacfwd(owned)(x)
+        slope = jnp.linalg.solve(jacobian.T, jax.grad(loss)(x))
+        information = jax.hessian(lambda z: loss(z) - slope @ owned(z))(x)
+        return (
+            jnp.log(jnp.diag(jnp.linalg.cholesky(information))).sum()
+            - jnp.linalg.slogdet(jacobian)[1]
+        )
+
+    return FunctionLikelihood(
+        Program(half_log_determinant, layout.size, program.data, "Jeffreys' prior")
+    )
+
+
+def settled(
+    problem: Problem, assignment: Assignment, options: Options
+) -> tuple[Assignment, list[str]]:
+    """Return the priors with any scale left to the evidence chosen, and a note if one was."""
+    if not any(prior.is_open for prior, _ in assignment):
+        return assignment, []
+    scale = best_scale(problem, assignment, options.progress)
+    return at_scale(assignment, scale), [f"Prior scale {scale:.6g}, chosen by evidence."]
+
+
+def solve(problem: Problem, options: Options) -> tuple[Outcome, list[float]]:
+    """Return the outcome of the search, and the objective after each of its steps."""
+    total = options.solver.epochs * options.starts if options.solver else None
+    with Progress(options.progress, total=total) as progress:
+        return search(problem, options, progress), progress.history
+
+
+def delivered(result: F, options: Options) -> F:
+    """Return a fit, after raising or warning as its verdict calls for."""
+    assert result._solved is not None
+    if result.status in FAILURES:
+        if options.on_failure == "raise" and result._solved.verdict.cause != "budget":
+            raise FitError(result.message, result)
+    elif not result.converged:
+        warn(result.message)
+    return result

@@ -1,0 +1,1 @@
+"""From a solver's stopping point to a result: verdict, covariance, intervals and text."""

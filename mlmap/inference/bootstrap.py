@@ -1,0 +1,71 @@
+"""Refit on rows, or clusters, drawn with replacement."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+
+from mlmap.errors import warn
+from mlmap.inference.problem import Options
+from mlmap.inference.record import inestimable
+from mlmap.inference.sandwich import cluster_codes
+from mlmap.inference.search import search
+from mlmap.inference.solved import Solved
+from mlmap.objective.base import Array
+from mlmap.solvers.progress import Progress
+
+
+def bootstrap(solved: Solved, draws: int, seed: int, cluster: Any, show: bool | None) -> Array:
+    """Return the natural values of each refit, one a row, with NaN for what it left unknown."""
+    if not isinstance(draws, numbers.Integral) or draws < 2:
+        raise ValueError(f"draws is {draws!r}, expected a whole number of 2 or more.")
+    problem, layout = solved.problem, solved.layout
+    likelihood, random = problem.likelihood, np.random.default_rng(seed)
+    if likelihood.n_rows is None:
+        raise ValueError(
+            "The bootstrap needs one log-density a row, but the function returns a total."
+        )
+    likelihood.require_independent(solved.x, "The bootstrap")
+    weights = np.ones(likelihood.n_rows) if likelihood.weights is None else likelihood.weights
+    codes = (
+        None if cluster is None else cluster_codes(solved.column(cluster, "cluster"), weights)[0]
+    )
+    # A frequency weight stands for that many rows, each of which is drawn on its own.
+    units = weights if codes is None else (np.bincount(codes, weights) > 0).astype(float)
+    if abs(units - units.round()).max() > 1e-9:
+        raise ValueError("The bootstrap draws rows, so weights must be whole numbers of them.")
+    start = solved.x if solved.verdict.status == "converged" else problem.start
+    values = np.full((draws, len(layout.names)), np.nan)
+    with Progress(show, "bootstrap", draws) as progress:
+        for row in values:
+            counts = random.multinomial(round(units.sum()), units / units.sum()).astype(float)
+            resampled = problem.reweighted(
+                counts if codes is None else counts[codes] * weights, start
+            )
+            refit = Solved(resampled, search(resampled, Options(), Progress(False)), solved.column)
+            # A runaway estimate is kept: it is an extreme draw, and dropping it would bias the rest.
+            if refit.verdict.status != "not_converged":
+                row[:] = layout.values(refit.x)
+            if refit.verdict.null is not None:
+                null, root = (
+                    refit.embedded(part) for part in (refit.verdict.null, refit.verdict.root)
+                )
+                row[inestimable(layout.push(refit.x, null), layout.push(refit.x, root))] = np.nan
+            progress.step()
+    return values
+
+
+def percentiles(draws: Array, level: float) -> tuple[Array, Array]:
+    """Return the standard deviation of each column of `draws`, and its percentile limits."""
+    usable = np.isfinite(draws).mean(0)
+    if ((usable > 0) & (usable < 0.95)).any():
+        warn(
+            f"Up to {1 - usable[usable > 0].min():.0%} of the bootstrap refits gave no estimate and "
+            "were left out, so these intervals may be too narrow. Try method='profile'."
+        )
+    errors, ends = np.full(len(usable), np.nan), np.full((2, len(usable)), np.nan)
+    known = np.isfinite(draws).sum(0) > 1
+    errors[known] = np.nanstd(draws[:, known], 0, ddof=1)
+    tails = [(1 - level) / 2, (1 + level) / 2]
+    ends[:, known] = np.nanquantile(draws[:, known], tails, 0, method="weibull")
+    return errors, ends

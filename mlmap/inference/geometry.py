@@ -1,0 +1,214 @@
+"""Measure the shape of an objective around a stopping point, knowing nothing of the model."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from mlmap.objective.base import Array, Objective, Point, unit_columns
+from mlmap.solvers.conjugate import conjugate_gradients
+from mlmap.solvers.local import (
+    DEAD,
+    EPS,
+    MISMATCH,
+    dead,
+    filled,
+    is_quadratic,
+    probe_lengths,
+    scales,
+    signs,
+    spectrum,
+    whiten,
+)
+
+
+class Split(NamedTuple):
+    """Directions, as columns, sorted by whether the objective is a bowl along them."""
+
+    regular: Array  # one standard error long, and uncorrelated
+    loose: Array  # the others, as long as their vanishing curvature makes them
+    null: Array  # which loose directions have no curvature at all
+    axes: Array  # the coordinates that are loose on their own
+    travel: Array  # the part of the solver's journey that lay along the loose directions
+
+
+def decrement(objective: Objective, point: Point) -> tuple[float, float]:
+    """Return the Newton decrement, in standard errors, and how much of it rounding explains."""
+    scale = filled(scales(point.hessian), point.x)
+    values, directions = spectrum(objective, point, scale)
+    live = ~dead(values, point.gradient @ directions, point, scale)
+    basis = directions[:, live] / np.sqrt(np.maximum(abs(values[live]), 1e-300))
+    nudged = objective.slope(point.x + 4 * np.spacing(point.x) * signs(len(scale)))
+    noise = np.linalg.norm((nudged.gradient - point.gradient) @ basis)
+    return float(np.linalg.norm(point.gradient @ basis)), float(np.nan_to_num(noise))
+
+
+def by_rank(objective: Objective, point: Point) -> tuple[Array, Array]:
+    """Return the directions with curvature, one standard error long, and those with none."""
+    root = whiten(point.hessian)
+    if root is not None:
+        return root, root[:, :0]
+    values, directions = spectrum(objective, point, filled(scales(point.hessian), point.x))
+    curved = values > DEAD
+    return directions[:, curved] / np.sqrt(values[curved]), directions[:, ~curved] / EPS**0.5
+
+
+def split(
+    objective: Objective, point: Point, origin: Array, peak: Array, unit: float, noise: float
+) -> Split:
+    """Sort the directions at a stationary point.
+
+    Coordinates are tested first, because scaling hides one whose whole curvature has faded. A
+    faded combination of the others then shows as a small eigenvalue.
+    """
+    size, current = objective.size, scales(point.hessian)
+    scale = filled(current, point.x)
+
+    def failing(basis: Array, model: Callable[[Array], Array | None], among: Array) -> list[int]:
+        """Find by halving the columns along which the quadratic model fails."""
+        if not len(among):
+            return []
+        columns = basis[:, among]
+        lengths = probe_lengths(abs(point.gradient @ columns).max(), unit) + [20 * noise] * (
+            noise > 1e-4
+        )
+        if is_quadratic(objective, point, columns, lengths, model(columns)):
+            return []
+        halves = np.array_split(among, 2)
+        return (
+            list(among)
+            if len(among) == 1
+            else [i for h in halves for i in failing(basis, model, h)]
+        )
+
+    curved = np.flatnonzero(point.hessian.diagonal() > 0)
+    faded = failing(np.diag(1 / scale), lambda b: b.T @ point.hessian @ b, curved)
+    rest = np.setdiff1d(curved, faded)
+    axes = np.setdiff1d(np.arange(size), rest)
+
+    values, directions = spectrum(objective, point, scale, rest)
+    basis = directions / np.sqrt(np.maximum(abs(values), EPS))
+    whitened = directions / np.sqrt(np.maximum(values, DEAD))
+    regular = values > DEAD
+    regular[failing(whitened, lambda _: None, np.flatnonzero(regular))] = False
+
+    journey, weak = point.x - origin, directions[:, ~regular]
+    travel = weak @ ((journey * scale**2) @ weak)
+    travel[axes] = journey[axes]
+    reach = np.where(current > 0, 1 / scale, EPS**-0.5 / filled(peak, point.x))
+    loose = np.hstack([unit_columns(size, axes) * reach[:, None], basis[:, ~regular]])
+    null = np.concatenate([peak[axes] == 0, abs(values[~regular]) < DEAD])
+    return Split(whitened[:, regular], loose, null, axes, travel)
+
+
+def split_wide(
+    objective: Objective, point: Point, origin: Array, unit: float, tolerance: float
+) -> Split | bool:
+    """Test a wide problem without its dense Hessian: True for a strict minimum, False for none.
+
+    Conjugate gradients can match a random right-hand side only if no direction is flat or curves
+    down, and the solution is ruled by the weakest directions, so it makes a good probe. In
+    between, the result has one loose direction, which stands for them all.
+    """
+    curvature = objective.curvature(point.x)
+    scale = filled(np.sqrt(abs(curvature.diagonal())), point.x)
+    slopes = point.gradient / scale
+    newton = conjugate_gradients(
+        curvature, scale, slopes, max(np.linalg.norm(slopes) / 10, 1e-9), 1e6
+    )
+    if not 2 * newton.gain <= tolerance**2:
+        return False
+    move = signs(objective.size) * np.random.default_rng(0).choice([-1.0, 1.0], objective.size)
+    answer = conjugate_gradients(curvature, scale, -move, 0.01)
+    loose, axes = answer.residual, np.zeros(0, int)
+    if answer.solved:
+        for length in probe_lengths(abs(slopes).max(), unit):
+            change = (
+                objective.slope(point.x + length * answer.move / scale).gradient / scale - slopes
+            ) / length
+            wrong = ~(abs(change - move) < MISMATCH * abs(move))
+            if not wrong.any():
+                return True
+        loose = answer.move * wrong
+    loose = np.where(abs(loose) > 1e-3 * abs(loose).max(), loose, 0.0) / scale
+    travel = np.where(loose != 0, point.x - origin, 0.0) * answer.solved
+    return Split(
+        np.zeros((objective.size, 0)), loose[:, None], np.array([not answer.solved]), axes, travel
+    )
+
+
+Shape = Literal["level", "one_sided", "flat_bottomed", "downhill"]
+
+
+def explore(
+    objective: Objective, point: Point, parts: Split, peak: Array, unit: float
+) -> tuple[Shape, Array]:
+    """Walk along the loose directions and report what the objective does, and where.
+
+    The way back is tried first. Further out a likelihood is often only rounding noise.
+    """
+    scale = filled(peak, point.x)
+    lengths = np.linalg.norm(parts.loose * scale[:, None], axis=0)
+    anywhere = parts.loose @ (signs(len(lengths)) / lengths)
+    for direction in (-parts.travel, anywhere, -anywhere):
+        shape, where = _walk(objective, point, parts.regular, direction, unit)
+        if shape != "level":
+            return shape, where
+    return "level", point.x
+
+
+def _walk(
+    objective: Objective, point: Point, regular: Array, direction: Array, unit: float
+) -> tuple[Shape, Array]:
+    noise = 1e-7 * unit + 1e3 * EPS * abs(point.value)
+    wall = max(1e-3 * unit, 100 * noise)
+
+    def rise(x: Array) -> float:
+        value = objective.slope(x).value
+        return value - point.value if np.isfinite(value) else np.inf
+
+    low, high, step = 0.0, np.inf, 1.0
+    for _ in range(70):  # stride out until there is a wall, then close in on its foot
+        x = point.x + step * direction
+        height = rise(x)
+        if height < -noise:
+            return "downhill", x
+        if wall <= height <= 30 * wall:
+            break
+        low, high = (step, high) if height < wall else (low, step)
+        if low > 500 and high == np.inf:
+            return "level", x
+        step = 30 * step if high == np.inf else (low + high) / 2
+    else:
+        return "one_sided", x
+    relaxed = x
+    for _ in range(4):  # a ridge may bend away from a straight walk
+        relaxed = relaxed - regular @ (objective.slope(relaxed).gradient @ regular)
+    if rise(relaxed) < 0.2 * height:
+        return ("downhill" if rise(relaxed) < -noise else "level"), relaxed
+    mirrored = abs(rise(point.x - step * direction) - height) < 0.3 * height
+    return ("flat_bottomed" if mirrored else "one_sided"), x
+
+
+def blur(point: Point) -> float:
+    """Return the spacing of floating-point numbers at the point, in standard errors."""
+    return float(np.linalg.norm(scales(point.hessian) * np.spacing(point.x)))
+
+
+def spike_coordinates(objective: Objective, point: Point, origin: Array, unit: float) -> Array:
+    """Return the coordinates that carried the objective down a spike.
+
+    Put back at its start, such a coordinate costs in proportion to the distance, or less. One
+    that is merely pinned tight by the spike costs the square.
+    """
+    journey = point.x - origin
+    moved = abs(journey) > np.maximum(1e-6 * (abs(point.x) + abs(origin)), 1e-9)
+
+    def rise(i: int, share: float) -> float:
+        x = point.x.copy()
+        x[i] = origin[i] + (1 - share) * journey[i]
+        return objective.slope(x).value - point.value
+
+    return np.array(
+        [i for i in np.flatnonzero(moved) if 5 * unit < rise(i, 1) < 3 * rise(i, 0.5)], int
+    )

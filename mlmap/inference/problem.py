@@ -1,0 +1,95 @@
+"""Everything that the engine needs to know about one fit."""
+
+import numbers
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from mlmap.errors import choose, listing
+from mlmap.objective.base import Array, Likelihood, Objective, Sum
+from mlmap.objective.parameters import Layout
+from mlmap.solvers.proximal import Lasso
+from mlmap.solvers.stochastic import SGD, sgd
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keywords that every way of fitting shares, checked."""
+
+    solver: Any = None
+    starts: int = 1
+    seed: int = 0
+    device: Any = None
+    on_failure: str = "raise"
+    progress: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.solver is not None and not isinstance(self.solver, SGD):
+            object.__setattr__(self, "solver", sgd(self.solver))
+        for name, least in (("starts", 1), ("seed", 0)):
+            value = getattr(self, name)
+            if not isinstance(value, numbers.Integral) or value < least:
+                raise ValueError(f"{name} is {value!r}, expected a whole number, {least} or more.")
+        choose("on_failure", self.on_failure, ("raise", "return"))
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A likelihood and its priors, over the free vector of a layout."""
+
+    layout: Layout
+    likelihood: Likelihood
+    start: Array
+    priors: list[Objective] = field(default_factory=list)
+    lasso: Lasso | None = None
+    nearly_convex: bool = False
+    scale: Array | None = None  # the size of each coordinate's effect, for first-order solvers
+    # Builds the problem again from the user's own objects, to see whether they have changed.
+    rebuild: "Callable[[], Problem] | None" = None
+
+    @property
+    def objective(self) -> Objective:
+        """The smooth part of the negative log-posterior."""
+        return Sum(self.likelihood, *self.priors) if self.priors else self.likelihood
+
+    @property
+    def has_prior(self) -> bool:
+        return bool(self.priors) or self.lasso is not None
+
+    def log_prior(self, x: Array) -> float:
+        sharp = self.lasso.value(x) if self.lasso else 0.0
+        return -sharp - sum(prior.slope(x).value for prior in self.priors)
+
+    def reweighted(self, weights: Array, start: Array) -> "Problem":
+        return replace(self, likelihood=self.likelihood.reweighted(weights), start=start)
+
+    def explain_start(self) -> ValueError:
+        """Return an error that says what is not finite at the start."""
+        x, likelihood = self.start, self.likelihood
+        advice = "Start from values that make the data possible, and mark bounded parameters with mlmap.positive or mlmap.interval."
+        if not np.isfinite(likelihood.slope(x).value):
+            values = likelihood.log_densities(x)
+            counted = True if likelihood.weights is None else likelihood.weights > 0
+            rows = np.flatnonzero(~np.isfinite(values) & counted)
+            where = f" in row {listing(rows)} ({len(rows):,} of {len(values):,})" * (
+                len(values) > 1
+            )
+            return ValueError(
+                f"The log-likelihood is not finite at init{where}. "
+                f"Check the data for missing (NaN) or impossible values. {advice}"
+            )
+        if not np.isfinite(self.log_prior(x)):
+            return ValueError(f"The log-prior (log_prior) is not finite at init. {advice}")
+        sources = [("log-likelihood", likelihood), *(("log-prior", p) for p in self.priors)]
+        for source, term in sources:
+            bad = ~np.isfinite(term.slope(x).gradient)
+            if bad.any():
+                names = listing(self.layout.names[i] for i in self.layout.owners[bad])
+                return ValueError(
+                    f"The gradient of the {source} is not finite at init, for {names}. "
+                    "Start away from edges such as sqrt(0). If jnp.where hides a branch that is "
+                    "NaN, mask that branch's input too: jnp.sqrt(jnp.where(s > 0, s, 1.0))."
+                )
+        return ValueError(f"The second derivatives are not finite at init. {advice}")

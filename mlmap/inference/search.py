@@ -1,0 +1,197 @@
+"""Solve a problem and judge the answer, trying again for as long as the verdict gives cause."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from mlmap.inference.problem import Options, Problem
+from mlmap.inference.verdict import Verdict, judge
+from mlmap.objective.base import Array, Objective, Point, Sum
+from mlmap.objective.workers import serial_blas
+from mlmap.solvers.local import Solution, filled, scales, signs
+from mlmap.solvers.progress import Progress
+from mlmap.solvers.proximal import proximal_newton
+from mlmap.solvers.stochastic import descend
+from mlmap.solvers.strategy import WIDE, NotFinite, minimise, started, unit_of
+
+_ESCAPES = 6
+
+
+class Outcome(NamedTuple):
+    """A point with its verdict."""
+
+    x: Array
+    value: float  # the negative log-posterior
+    verdict: Verdict
+    witness: Point  # the smooth objective, evaluated at or beside `x`
+    peak: Array
+    free: Array | None = None  # the coordinates that the verdict is about, if not all
+    kinked: bool = False  # whether the optimum is on a kink, where curvature means nothing
+
+
+def search(problem: Problem, options: Options, progress: Progress) -> Outcome:
+    """Return the best outcome of the starts. Raises ValueError if the first cannot be made."""
+    with np.errstate(all="ignore"), serial_blas():
+        try:
+            best = _from_one_start(problem, options, progress)
+        except NotFinite:
+            raise problem.explain_start() from None
+        random, first = np.random.default_rng(options.seed), best
+        for attempt in range(1, options.starts):
+            best = _better(
+                best, _from_elsewhere(problem, options, progress, first, random, attempt)
+            )
+        return best
+
+
+def _better(best: Outcome, other: Outcome | None) -> Outcome:
+    """Prefer any maximum to a spike or a failure, and otherwise the clearly higher one."""
+    if other is None or (other.verdict.failed and not best.verdict.failed):
+        return best
+    if best.verdict.failed and not other.verdict.failed:
+        return other
+    return other if other.value < best.value - 1e-9 * (1 + abs(best.value)) else best
+
+
+def _from_elsewhere(
+    problem: Problem,
+    options: Options,
+    progress: Progress,
+    first: Outcome,
+    random: np.random.Generator,
+    attempt: int,
+) -> Outcome | None:
+    """Fit from a random start: in turn a few rows' worth of error away, and as far as its size."""
+    start = problem.start
+    spread = np.maximum(abs(start), 1.0)
+    if attempt % 2 and not first.verdict.failed and first.free is None:
+        one_row = np.sqrt(problem.likelihood.total_weight or 1.0) / filled(first.peak, first.x)
+        spread = np.maximum(2 * one_row, abs(first.x - start))
+    jump = spread * random.standard_normal(len(start))
+    for share in 0.5 ** np.arange(8):
+        try:
+            return _from_one_start(replace(problem, start=start + share * jump), options, progress)
+        except NotFinite:
+            continue
+    return None
+
+
+def _from_one_start(problem: Problem, options: Options, progress: Progress) -> Outcome:
+    if options.solver is not None:
+        return _by_optimiser(problem, options, progress)
+    if problem.lasso is not None:
+        return _by_proximal(problem, progress)
+    objective, start, bold = problem.objective, problem.start, problem.nearly_convex
+    best = _by_newton(problem, objective, start, progress, bold)
+    if best.verdict.status != "not_converged" and best.verdict.cause not in ("ridge", "flat"):
+        return best
+    kinked = _by_rounding(problem, best, progress)
+    if kinked is not None or best.verdict.status != "not_converged":
+        return kinked or best
+    # A start exactly on a special value, such as zero, can have misleading derivatives.
+    nudged = start + 1e-3 * signs(len(start)) / filled(best.peak, start)
+    try:
+        other = _by_newton(problem, objective, nudged, progress, not bold)
+    except NotFinite:
+        return best
+    # The higher point is kept, even with a worse verdict: a lower maximum would mislead.
+    return other if other.value <= best.value + 1e-6 else best
+
+
+def _by_newton(
+    problem: Problem, objective: Objective, x: Array, progress: Progress, bold: bool
+) -> Outcome:
+    """Minimise, and go on from any lower point that the verdict finds."""
+    unit, peak, value = None, np.zeros(len(x)), np.inf
+    for _ in range(_ESCAPES):
+        before = progress.count
+        solution, unit = minimise(objective, x, progress, bold, unit)
+        peak = np.maximum(peak, solution.peak)
+        verdict = judge(problem, objective, solution._replace(peak=peak), unit)
+        point, improved = solution.point, solution.point.value < value - 1e-6 * unit
+        # A fresh scale frees a search that an early, steep region has left too cautious.
+        restart = verdict.cause == "stalled" and improved and progress.count - before < 1000
+        if verdict.better is None and not restart:
+            break
+        x, value = point.x if verdict.better is None else verdict.better, point.value
+    return Outcome(point.x, point.value, verdict, solution.witness or point, peak)
+
+
+def _by_rounding(problem: Problem, stuck: Outcome, progress: Progress) -> Outcome | None:
+    """Follow the optimum of the objective with rounded kinks as they sharpen, if it has any."""
+    away = stuck.x + signs(len(stuck.x)) / filled(stuck.peak, stuck.x)
+    rounded = problem.objective.smoothed([stuck.x, problem.start, away])
+    if rounded is None:
+        return None
+    x, trend, verdict = stuck.x, 0.0, stuck.verdict
+    for digits in range(1, 12):
+        objective = rounded(10.0**-digits)
+        # The optimum moves in proportion to the width, which gives an excellent start.
+        guess = x + trend / 10
+        guess = guess if objective.slope(guess).value <= objective.slope(x).value else x
+        try:
+            solution, unit = minimise(objective, guess, progress, True)
+        except NotFinite:
+            return None
+        x, trend = solution.point.x, (solution.point.x - x) * (digits > 1)
+        if digits == 4:  # sharp enough to have the optimum's shape, round enough to probe
+            verdict = judge(problem, objective, solution, unit)
+            if verdict.failed:
+                break
+    point = problem.objective.slope(x)
+    if verdict.status == "not_converged" or point.value > stuck.value + 1e-7 * (
+        1 + abs(stuck.value)
+    ):
+        return None
+    # A kink that the optimum is not on leaves the curvature as it is.
+    on_kink = np.trace(objective.expand(x).hessian) > 1e3 * abs(
+        np.trace(problem.objective.expand(x).hessian)
+    )
+    return Outcome(x, point.value, verdict, point, solution.peak, kinked=bool(on_kink))
+
+
+def _by_proximal(problem: Problem, progress: Progress) -> Outcome:
+    lasso, objective = problem.lasso, problem.objective
+    assert lasso is not None
+    point = started(objective.slope(problem.start))
+    unit, kinked = unit_of(point), False
+    point, optimal = proximal_newton(objective, lasso, point, unit, progress)
+    rounded = None if optimal else objective.smoothed([point.x, problem.start])
+    for digits in range(1, 9) if rounded else ():  # the likelihood has kinks of its own
+        objective, kinked = rounded(10.0**-digits), True  # type: ignore[misc]
+        point, optimal = proximal_newton(objective, lasso, objective.slope(point.x), unit, progress)
+    active = lasso.active(objective, point.x)
+    inner = (active.expand if active.size <= WIDE else active.slope)(point.x[active.free])
+    peak = np.zeros(active.size) if inner.hessian is None else scales(inner.hessian)
+    verdict = judge(problem, active, Solution(inner, peak), unit)
+    if not optimal and verdict.status == "converged":
+        verdict = Verdict("stalled")
+    witness = problem.objective.slope(point.x) if kinked else point
+    value = witness.value + lasso.value(point.x)
+    return Outcome(point.x, value, verdict, witness, peak, active.free, kinked)
+
+
+def _by_optimiser(problem: Problem, options: Options, progress: Progress) -> Outcome:
+    priors = [*problem.priors, *([problem.lasso.subgradient()] if problem.lasso else [])]
+    objective = Sum(problem.likelihood, *priors)
+    unit = unit_of(started(objective.slope(problem.start)))
+    scale = np.ones(objective.size) if problem.scale is None else problem.scale
+    x = descend(
+        options.solver, problem.likelihood, priors, problem.start, scale, options.seed, progress
+    )
+    point, peak = objective.slope(x), np.zeros(len(x))
+    verdict = Verdict("budget")
+    if not point.finite or _may_be_stationary(objective, point):
+        point = objective.expand(x) if point.finite and len(x) <= WIDE else point
+        peak = peak if point.hessian is None else scales(point.hessian)
+        verdict = judge(problem, objective, Solution(point, peak), unit)
+    verdict = Verdict("budget") if verdict.cause == "stalled" else verdict
+    return Outcome(x, point.value, verdict, problem.objective.slope(x), peak)
+
+
+def _may_be_stationary(objective: Objective, point: Point) -> bool:
+    """Rule out most unfinished runs by the gain along the gradient alone, at one product's cost."""
+    gradient = point.gradient
+    bend = gradient @ objective.curvature(point.x).times(gradient[:, None])[:, 0]
+    return bool((gradient @ gradient) ** 2 <= 1e-4 * abs(bend))

@@ -1,0 +1,245 @@
+"""A solved problem that still has its rows: the source of whatever is computed later."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mlmap.errors import choose
+from mlmap.inference import geometry, messages
+from mlmap.inference.problem import Problem
+from mlmap.inference.record import Errors, Record, inestimable
+from mlmap.inference.sandwich import cluster_codes, meat, square_root
+from mlmap.inference.search import Outcome
+from mlmap.objective.base import Array, Held, Objective, require_dense
+from mlmap.solvers.local import filled
+from mlmap.solvers.strategy import WIDE
+
+KINDS = ("observed", "expected", "HC0", "HC1", "HC2", "HC3")
+_LARGE = 5e6  # rows times parameters, past which default errors wait until they are asked for
+
+
+class Solved:
+    """A problem and its outcome. Regression extends this with what only a family can know.
+
+    `column` returns one value for each fitted row, from a column's name or from an array.
+    """
+
+    def __init__(self, problem: Problem, outcome: Outcome, column: Any = None) -> None:
+        self.problem, self.outcome, self.column = problem, outcome, column
+        self.layout, self.x, self.verdict = problem.layout, outcome.x, outcome.verdict
+        self.free = np.arange(self.layout.size) if outcome.free is None else outcome.free
+
+    def check_unchanged(self) -> None:
+        """Raise if the objective is no longer the one that was fitted."""
+        witness, stale = (
+            self.outcome.witness,
+            ValueError(
+                "The data or the function has changed since this fit, so nothing more can be computed "
+                "from its rows. Fit again, or fit a copy of data that you mean to change."
+            ),
+        )
+        if not witness.finite:
+            return
+        try:
+            problem = self.problem.rebuild() if self.problem.rebuild else self.problem
+        except (TypeError, ValueError, KeyError) as error:
+            raise stale from error
+        point, scale = problem.objective.slope(witness.x), np.ones(len(self.x))
+        scale[self.free] = filled(self.outcome.peak, self.x[self.free])
+        drift = abs(point.gradient - witness.gradient)[self.free] / scale[self.free]
+        same_slope = self.outcome.kinked or self.verdict.cause == "exact" or (drift < 1e-3).all()
+        if not (np.isclose(point.value, witness.value, 1e-11, 1e-11) and same_slope):
+            raise stale
+
+    def embedded(self, directions: Array | None) -> Array:
+        """Return directions over the active coordinates as directions over all."""
+        whole = np.zeros((self.layout.size, 0 if directions is None else directions.shape[1]))
+        if directions is not None:
+            whole[self.free] = directions
+        return whole
+
+    @cached_property
+    def observed(self) -> Array:
+        """The root of the observed covariance, in free coordinates."""
+        if self.verdict.failed:
+            return self.embedded(None)
+        if self.verdict.root is not None:
+            return self.embedded(self.verdict.root)
+        require_dense(len(self.free))
+        active: Objective = self.problem.objective
+        if self.outcome.free is not None:
+            active = Held(active, self.x, self.free, np.zeros(len(self.free)))
+        return self.embedded(geometry.by_rank(active, active.expand(self.x[self.free]))[0])
+
+    def inverted(self, information: Array, basis: Array) -> Array:
+        """Return the covariance root for the likelihood's `information`, given along `basis`."""
+        for prior in self.problem.priors:
+            information = information + basis.T @ prior.curvature(self.x).times(basis)
+        return basis @ square_root(information, inverse=True)
+
+    def information(self, kind: str | None) -> tuple[Array, str]:
+        """Return the covariance root of this kind, or the model's natural one, and its name."""
+        if kind == "expected":
+            raise ValueError(
+                'kind="expected" needs the distribution of the data, which a log-likelihood alone '
+                'does not give. Use "observed", "HC0" or "HC1", or fit by regress or fit_curve.'
+            )
+        likelihood, basis = self.problem.likelihood, self.observed
+        if not self.outcome.kinked:
+            return basis, "the observed information"
+        # At a kink the curvature is zero or infinite. The spread of the scores stands in for it.
+        if likelihood.n_rows is None:
+            return basis * np.nan, "nowhere: the optimum is on a kink, and there are no rows"
+        if likelihood.smoothed([self.x]) is None:
+            information = basis.T @ likelihood.curvature(self.x).times(basis)
+        else:
+            information = meat(likelihood, self.x, basis)
+        return self.inverted(information, basis), "the scores (the optimum is on a kink)"
+
+    def leverages(self) -> Array:
+        """Return each row's leverage."""
+        raise ValueError(
+            "HC2 and HC3 need leverages, which only regress and fit_curve have. "
+            'Use kind="HC0" or "HC1".'
+        )
+
+    @property
+    def n_coefficients(self) -> int:
+        """The k of small-sample corrections."""
+        return int(self.observed.shape[1])
+
+    @property
+    def dof(self) -> float:
+        """The degrees of freedom of default tests and intervals."""
+        return np.inf
+
+    def default_root(self) -> tuple[Array, str]:
+        return self.information(None)
+
+    def profile_cut(self, level: float) -> float:
+        """Return the fall in log-posterior at the ends of a profile interval."""
+        from scipy.special import ndtri
+
+        return float(ndtri((1 + level) / 2) ** 2 / 2)
+
+    def errors(self, kind: str | None = None, cluster: Any = None) -> Errors:
+        """Return the covariance of the natural values."""
+        if kind is not None:
+            choose("kind", kind, KINDS)
+        dof = self.dof
+        if self.verdict.failed:
+            root, label = self.observed, "nowhere: there is no maximum"
+        elif cluster is not None or (kind or "").startswith("HC"):
+            root, label, dof = self._sandwich(kind, cluster)
+        elif kind is None:
+            root, label = self.default_root()
+        else:
+            (root, label), dof = self.information(kind), np.inf
+        return Errors(self.layout.push(self.x, root), label, dof)
+
+    def _sandwich(self, kind: str | None, cluster: Any) -> tuple[Array, str, float]:
+        likelihood = self.problem.likelihood
+        if likelihood.n_rows is None:
+            raise ValueError(
+                "Robust and clustered errors need one log-density a row, but the log-likelihood "
+                "returns only a total. Leave out its sum."
+            )
+        if cluster is not None and kind not in (None, "HC0", "HC1"):
+            raise ValueError(f'cluster= goes with kind="HC0" or "HC1", not with {kind!r}.')
+        n, k, dof = likelihood.total_weight or 0.0, self.n_coefficients, self.dof
+        if kind == "HC1" and n <= k:
+            raise ValueError(f"HC1 needs more rows than coefficients, but there are {n:g} and {k}.")
+        bread, codes, inflation = self.information(None)[0], None, None
+        factor, label = (n / (n - k) if kind == "HC1" else 1.0), f"the {kind} sandwich"
+        if cluster is not None:
+            codes, groups = cluster_codes(self.column(cluster, "cluster"), likelihood.weights)
+            factor = groups / (groups - 1) * ((n - 1) / (n - k) if kind == "HC1" else 1.0)
+            label = f"{groups:,} clusters, with factor G/(G-1)" + "·(n-1)/(n-k)" * (kind == "HC1")
+            dof = dof if dof == np.inf else groups - 1
+        elif kind in ("HC2", "HC3"):
+            inflation = self._inflation(kind)
+        middle = factor * meat(likelihood, self.x, bread, codes, inflation)
+        return bread @ square_root(middle), label, dof
+
+    def _inflation(self, kind: str) -> Array:
+        remainder = 1 - self.leverages()
+        if (remainder < 1e-9).any():
+            raise ValueError(
+                f"{kind} is undefined: row {remainder.argmin()} has leverage 1, so it alone "
+                'determines a coefficient. Use kind="HC1", or merge its level with another.'
+            )
+        return remainder ** (-1 if kind == "HC2" else -2)
+
+    def log_evidence(self) -> float:
+        """Return Laplace's approximation to the integral over the natural values."""
+        if self.verdict.status != "converged" or self.outcome.kinked or self.problem.lasso:
+            return np.nan
+        root = self.layout.push(self.x, self.observed)[self.layout.owners]
+        volume = np.linalg.slogdet(root)[1] + len(root) / 2 * np.log(2 * np.pi)
+        return float(volume - self.outcome.value)
+
+    @property
+    def errors_are_cheap(self) -> bool:
+        if self.verdict.failed or self.verdict.root is not None:
+            return True
+        likelihood, size = self.problem.likelihood, self.layout.size
+        large = likelihood.costly_curvature and size * (likelihood.n_rows or np.inf) > _LARGE
+        return size <= WIDE and not large
+
+    def record(self, nobs: float | None, history: list[float], **details: Any) -> Record:
+        """Return what was found, in natural values and in words."""
+        layout, verdict, x = self.layout, self.verdict, self.x
+        root, loose, null = (
+            layout.push(x, self.embedded(part))
+            for part in (verdict.root, verdict.loose, verdict.null)
+        )
+        at_fault = inestimable(loose, root)
+        at_fault[layout.owners[self.free[verdict.axes]]] = True
+        unknown = (at_fault | verdict.failed) & ~layout.held
+        unknown[np.delete(layout.owners, self.free)] = True  # an exact zero has no error
+        values, entries = layout.values(x), np.flatnonzero(at_fault)
+        flagged = [layout.names[i] for i in entries]
+        ridge = [layout.names[i] for i in np.flatnonzero(inestimable(null, root))]
+        log_posterior, caveat = -self.outcome.value, self.problem.likelihood.caveat
+        record = Record(
+            names=layout.names,
+            shape=layout.shape,
+            values=values,
+            bounds=layout.bounds,
+            held=layout.held,
+            unknown=unknown,
+            loose=loose,
+            null=null,
+            status=verdict.status,
+            message=messages.message(verdict.cause, flagged, self._limits(values, entries), ridge),
+            flagged=flagged,
+            log_likelihood=self._log_likelihood(log_posterior),
+            log_posterior=log_posterior,
+            has_prior=self.problem.has_prior,
+            nobs=int(nobs) if nobs is not None and float(nobs).is_integer() else nobs,
+            n_params=len(self.free) - null.shape[1],
+            history=-np.array(history),
+            **details,
+        )
+        record.notes += [caveat] if caveat else []
+        if self.errors_are_cheap:
+            record.errors, record.log_evidence = self.errors(), self.log_evidence()
+        return record
+
+    def _log_likelihood(self, log_posterior: float) -> float:
+        log_prior = self.problem.log_prior(self.x)
+        if abs(log_prior) <= 1e3 * abs(log_posterior - log_prior):  # else the difference is rough
+            return log_posterior - log_prior
+        return -self.problem.likelihood.slope(self.x).value
+
+    def _limits(self, values: Array, entries: Array) -> list[float | None]:
+        """Return the edge that each of these values is heading for, where that is plain."""
+        if not len(entries):
+            return []
+        before = self.layout.values(self.problem.start)[entries]
+        now, (low, high) = values[entries], self.layout.bounds[:, entries]
+        limits = np.where(now < before, low, high)
+        near = np.isfinite(limits) & (abs(now - limits) <= 1e-3 * abs(before - limits))
+        away = np.isinf(limits) & (abs(now) > 2 * abs(before))
+        return [float(limit) if plain else None for limit, plain in zip(limits, near | away)]

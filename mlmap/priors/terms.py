@@ -1,0 +1,104 @@
+"""Turn priors on some of a layout's values into terms of the objective."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from mlmap.errors import listing
+from mlmap.inference.problem import Problem
+from mlmap.inference.quantities import of_natural_values
+from mlmap.objective.base import Array
+from mlmap.objective.design import Dense, Design, Sparse
+from mlmap.objective.kernel import RowDensity
+from mlmap.objective.linear import LinearLikelihood, Predictor
+from mlmap.priors.densities import Prior
+from mlmap.solvers.proximal import Lasso
+
+# Each prior with the places, among the flat natural values, that it applies to.
+Assignment = list[tuple[Prior, Array]]
+
+
+def assign(
+    prior: Any,
+    blanket: Array,
+    groups: Mapping[str, Sequence[int]],
+    names: Sequence[str],
+    argument: str,
+) -> Assignment:
+    """Resolve one prior for the `blanket`, or a dict of them by group or by flat name.
+
+    A prior given for a name overrides that of a group which holds it.
+    """
+    if isinstance(prior, Prior):
+        return [(prior, blanket)]
+    if not isinstance(prior, Mapping) or not all(
+        isinstance(p, Prior | None) for p in prior.values()
+    ):
+        raise TypeError(
+            f"{argument} is {prior!r}. Pass a prior such as mlmap.priors.Normal(scale=1.0), a dict "
+            "of them by name, or mlmap.priors.Jeffreys() on its own."
+        )
+    places = {name: [i] for i, name in enumerate(names)} | dict(groups)
+    unknown = [key for key in prior if key not in places]
+    if unknown:
+        raise ValueError(
+            f"{argument} names {listing(map(repr, unknown))}, which the model does not have. "
+            f"It has {listing(dict.fromkeys([*groups, *names]), 20)}."
+        )
+    owner = np.full(len(names), -1)
+    keys = sorted(prior, key=lambda key: -len(places[key]))
+    for k, key in enumerate(keys):
+        owner[list(places[key])] = k
+    return [(prior[key], np.flatnonzero(owner == k)) for k, key in enumerate(keys) if prior[key]]
+
+
+@cache
+def _density(smooth: Callable[..., Any], n_settings: int) -> RowDensity:
+    return RowDensity(lambda value, _, settings: smooth(value[0], *settings), 1, 0, n_settings)
+
+
+def with_priors(problem: Problem, assignment: Assignment) -> Problem:
+    """Return `problem` with these priors added.
+
+    A prior on unconstrained values is a likelihood whose rows are those values, so it shares the
+    compiled code that serves every size. Its L1 part goes to the proximal solver.
+    """
+    layout, terms = problem.layout, list(problem.priors)
+    strength, centre = np.zeros(layout.size), np.zeros(layout.size)
+    for prior, entries in assignment:
+        try:
+            flat, l1, loc, *settings = (
+                np.broadcast_to(setting, entries.shape)
+                for setting in (prior._flat(), *prior._sharp(), *prior._settings())
+            )
+        except ValueError:
+            names = listing(layout.names[i] for i in entries)
+            raise ValueError(
+                f"{prior} needs one setting, or one for each of {len(entries)}: {names}."
+            ) from None
+        matrix, origin = layout.lines
+        wanted = ~flat & ~layout.held[entries]
+        plain = wanted & np.isinf(layout.bounds[:, entries]).all(0) & np.isfinite(origin[entries])
+        if plain.any():
+            rows = matrix[entries[plain]]
+            piece = Dense(rows.toarray()) if layout.size <= 100 else Sparse(rows)
+            predictor = Predictor(Design([piece], piece.n_rows), 1, origin[entries[plain]])
+            density = _density(prior._smooth, len(settings))
+            terms.append(LinearLikelihood(density, [predictor], [s[plain] for s in settings]))
+            sharp = plain & (l1 > 0)
+            coordinates = matrix[entries[sharp]].indices
+            strength[coordinates], centre[coordinates] = l1[sharp], loc[sharp]
+        if (wanted & ~plain).any():
+            terms.append(_on_constrained(problem, prior, entries, wanted & ~plain))
+    lasso = Lasso(strength, centre) if strength.any() else None
+    return replace(problem, priors=terms, lasso=lasso)
+
+
+def _on_constrained(problem: Problem, prior: Prior, entries: Array, chosen: Array) -> Any:
+    def penalty(values: Any) -> Any:
+        return -prior.log_prob(values[entries])[np.flatnonzero(chosen)].sum()
+
+    return of_natural_values(problem.layout, penalty)
