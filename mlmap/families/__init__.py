@@ -1,0 +1,1 @@
+"""Families: log-densities, links and supports. No derivatives and no solver code."""

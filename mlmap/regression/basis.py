@@ -1,0 +1,111 @@
+"""Choose the coordinates in which a design's coefficients are fitted.
+
+Columns are centred, so that their origin costs no digits. Scale needs no help: every solver
+measures in standard errors. Coefficients are reported, and priors applied, in the user's units.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.linalg
+from scipy import sparse
+
+from mlmap.objective.base import Array
+from mlmap.objective.design import Dense, Design
+from mlmap.regression.recipes import Built
+from mlmap.solvers.local import whiten
+from mlmap.solvers.strategy import WIDE
+
+_SMALL = 2**19  # cells, up to which one plain array is quicker than a design's structure
+_FAR = 1e4  # standard deviations from zero, past which a column is centred before each product
+
+
+class Basis(NamedTuple):
+    """A design for free values z, with coefficients ``origin + matrix @ z``."""
+
+    design: Design
+    matrix: Any
+    origin: Array
+    owners: Array
+    offset: Array | None  # the part of the predictor that held coefficients make
+
+
+def conditioned(built: Built, held: dict[int, float], centre: bool, rotate: bool) -> Basis:
+    """Return a basis for the coefficients that are not `held`.
+
+    `centre` lets the intercept absorb the columns' means, and `rotate` lets columns be mixed.
+    """
+    design, owners, offset, origin = built.design, built.order, None, np.zeros(len(built.names))
+    if held:
+        origin[list(held)] = list(held.values())
+        is_held = np.isin(owners, list(held))
+        offset = (
+            design.select(np.flatnonzero(is_held)).loaded().matvec(origin[owners[is_held]][None])[0]
+        )
+        offset = np.broadcast_to(offset, design.n_rows)
+        design, owners = design.select(np.flatnonzero(~is_held)), owners[~is_held]
+    raw, shift = design, np.zeros(design.width)
+    if centre and built.intercept and 0 not in held:
+        pieces = [_centred(piece) if isinstance(piece, Dense) else piece for piece in design.pieces]
+        for piece, part in zip(pieces, design.parts):
+            shift[part] = getattr(piece, "shift", 0.0)
+        design = Design(pieces, design.n_rows)
+    size, columns = len(origin), np.arange(design.width)
+    if design.width > WIDE:
+        moved = np.flatnonzero(shift)
+        places = (np.concatenate([owners, 0 * moved]), np.concatenate([columns, moved]))
+        matrix = sparse.csr_array(
+            (np.concatenate([np.ones(len(owners)), -shift[moved]]), places), (size, len(owners))
+        )
+        return Basis(design, matrix, origin, owners, offset)
+    mixing = np.eye(design.width)
+    mixing[:1] -= shift
+    if 0 < design.n_rows * design.width <= _SMALL and design.width - design.dense_width <= 64:
+        array = design.toarray()
+        rotation = _rotation(array) if rotate else None
+        if rotation is not None:
+            mixing = mixing @ rotation
+            array = _accurate_product(raw.toarray(), mixing)
+        design = Design([Dense(array)], design.n_rows)
+    matrix = np.zeros((size, design.width))
+    matrix[owners] = mixing
+    return Basis(design, matrix, origin, owners, offset)
+
+
+def _centred(piece: Dense) -> Dense:
+    sample = np.asarray(piece.source[:: piece.n_rows // 500 + 1], float)
+    deviations = sample - sample[0]  # exactly zero for a constant column
+    shift = sample[0] + deviations.mean(0)
+    return Dense(piece.source, shift, bool((abs(shift) > _FAR * abs(deviations).max(0)).any()))
+
+
+def _rotation(array: Array) -> Array | None:
+    """Return the matrix that makes the columns orthonormal, if they are nearly, but not, collinear."""
+    gram = array.T @ array
+    if (
+        array.shape[0] < array.shape[1]
+        or whiten(gram, 1e-5) is not None
+        or not gram.diagonal().all()
+    ):
+        return None
+    scale = np.sqrt(gram.diagonal())
+    triangle = np.linalg.qr(array / scale, "r")
+    if np.linalg.cond(triangle) > 1e11:
+        return None
+    return scipy.linalg.solve_triangular(triangle, np.eye(len(scale))) / scale[:, None]
+
+
+def _accurate_product(a: Array, b: Array) -> Array:
+    """Return ``a @ b`` with about twenty more bits than usual, by Ozaki's exact splitting.
+
+    The product cancels heavily, and its rounding would otherwise act as an error in the data.
+    """
+    balance = 2.0 ** np.frexp(abs(a).max(0))[1]
+    a, b = a / balance, b * balance[:, None]
+
+    def leading(matrix: Array, axis: int) -> Array:
+        grid = 2.0 ** (np.frexp(abs(matrix).max(axis, keepdims=True))[1] - 21)
+        return np.round(matrix / grid) * grid
+
+    a_high, b_high = leading(a, 1), leading(b, 0)
+    return a_high @ b_high + (a_high @ (b - b_high) + (a - a_high) @ b)

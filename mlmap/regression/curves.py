@@ -1,0 +1,195 @@
+"""Fit any mean function, under any family."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mlmap.inference.problem import Options, Problem
+from mlmap.objective.data import Dataset, as_column
+from mlmap.objective.function import FunctionLikelihood
+from mlmap.objective.parameters import Layout, Leaf
+from mlmap.objective.program import Program
+from mlmap.priors import Jeffreys
+from mlmap.regression import starts
+from mlmap.regression.interface import finish
+from mlmap.regression.mean_function import LABEL, Inputs, MeanFunction
+from mlmap.regression.model import Model
+from mlmap.regression.observation import Observation
+from mlmap.regression.prediction import source_of
+from mlmap.regression.recipes import Recipe
+from mlmap.regression.result import RegressionFit
+from mlmap.regression.sample import Sample, read_sample
+from mlmap.regression.specification import Keywords, split_keywords
+
+
+def fit_curve(
+    function: Callable[[Any, Any], Any], init: Any, x: Any, y: Any, **keywords: Any
+) -> RegressionFit:
+    """Fit a response whose mean is any function of parameters and inputs.
+
+    By default the noise is Gaussian with an unknown sigma, which is nonlinear least squares, and
+    the errors are those of R's ``nls``. With ``fixed={"sigma": bars}`` the error bars are taken
+    as known, and the result has a ``chi2``.
+
+    Parameters
+    ----------
+    function : callable
+        ``function(coef, x)``, written with ``jax.numpy``, which returns one mean for each response.
+    init : pytree
+        Starting values, with any of the markers that `fit` takes.
+    x : array, pytree of arrays or data frame
+    y : array_like or str
+        The responses, or the name of their column in `x`.
+    **keywords
+        Those of `regress`, from ``family`` on. The function gives the mean itself unless a
+        ``link`` is named.
+
+    Returns
+    -------
+    RegressionFit
+        Its ``params["coef"]`` is shaped like `init`.
+
+    Examples
+    --------
+    >>> import mlmap
+    >>> dose, rate = [0.5, 1, 2, 4, 8, 16], [1.9, 3.4, 5.1, 6.5, 8.1, 8.8]
+    >>> fit = mlmap.fit_curve(
+    ...     lambda p, x: p["top"] * x / (p["half"] + x), {"top": 1.0, "half": 1.0}, dose, rate
+    ... )
+    >>> fit.coef.round(1).to_dict()
+    {'top': 9.9, 'half': 2.0}
+    """
+    settings, options = split_keywords("fit_curve", keywords)
+    if not callable(function):
+        raise TypeError(
+            f"fit_curve needs a function of (coef, x) first, not {type(function).__name__}."
+        )
+    if isinstance(settings.prior, Jeffreys) or settings.family in ("multinomial", "ordinal"):
+        raise ValueError(
+            "fit_curve takes neither Jeffreys' prior nor a categorical family. Use regress or fit."
+        )
+    layout = Layout.of(init, root="coef")
+    inputs = Inputs(
+        lambda free, x: function(layout.natural(free), x),
+        layout.size,
+        Dataset(x),
+        None if isinstance(y, str) else len(y),
+    )
+    if not isinstance(y, str) and len(as_column(y)) != inputs.n_rows:
+        raise ValueError(
+            f"{LABEL.capitalize()} returns {inputs.n_rows} values for this x, but y has {len(y)}."
+        )
+    source = source_of(x, False, "x", inputs.n_rows)
+    sample = read_sample(source, y, Recipe([]), settings, "Curve", inputs.checks())
+    sample.spec.n_curve = len(layout.names)
+    model = CurveModel(sample, settings, options, function, layout, inputs)
+    return finish(model, model.mean_function)
+
+
+class CurveModel(Model):
+    """A `Model` whose first predictor is a user's function."""
+
+    def __init__(
+        self,
+        sample: Sample,
+        keywords: Keywords,
+        options: Options,
+        function: Any,
+        coef: Layout,
+        inputs: Inputs,
+    ) -> None:
+        self.coef, self.inputs = coef, inputs
+        self.x = inputs.data.rebuilt(inputs.kept(sample.table))
+        super().__init__(sample, keywords, options)
+        self.mean_function = MeanFunction(function, self.layout.shape, len(coef.names))
+        self.natural_inputs = Inputs(
+            self.mean_function, len(coef.names), inputs.data, inputs.n_rows
+        )
+        self.mean_function.training = self.natural_inputs.program
+
+    def _check_fixed(self) -> None:
+        for key in (
+            set(self.keywords.fixed)
+            .intersection(self.coef.names)
+            .difference(self.spec.family.links)
+        ):
+            raise ValueError(f"To hold {key!r}, wrap its value in init in mlmap.fixed.")
+        super()._check_fixed()
+
+    def _coefficients(self) -> tuple[dict[str, Any], list[Leaf], dict[str, Any]]:
+        sample, y = self.sample, self.sample.columns["y"]
+        first = self.inputs.on(sample.table).log_densities(self.coef.start)
+        first = first * (1.0 if self.multiplier is None else self.multiplier) + (
+            0.0 if self.offset is None else self.offset
+        )
+        if not np.isfinite(first).all():
+            row = int(np.isfinite(first).argmin())
+            raise ValueError(
+                f"{LABEL.capitalize()} is {first[row]} at init, in row {sample.table.place(row)}. Start elsewhere."
+            )
+        additive = (
+            self.observation.support == "real"
+            and self.observation.link == "identity"
+            and (y != first).any()
+        )
+        # Residuals of both signs, so that the starting noise covers the curve's distance too.
+        values = starts.constants(
+            sample, np.concatenate([y - first, first - y]) if additive else y, first
+        )
+        tree = {"coef": self.coef.shape.assemble(range(len(self.coef.leaves)))}
+        leaves = list(self.coef.leaves)
+        for name in list(self.built)[1:]:
+            tree[name] = len(leaves)
+            leaves.append(self._linear_leaf([name]))
+            leaves[-1].start = self._level_start(name, values[name])
+        return tree, leaves, values
+
+    def _likelihood(self) -> FunctionLikelihood:
+        density, sample = self.observation.kernel(Observation.log_density), self.sample
+        others = [self.predictor(name) for name in list(self.built)[1:]]
+        data = (
+            self.x,
+            (self.multiplier, self.offset),
+            [(design.toarray(), offset) for design, _, offset in others],
+            list(sample.columns.values()),
+        )
+
+        def log_likelihood(free: Any, data: Any) -> Any:
+            x, (multiplier, offset), designs, columns = data
+            mean = jnp.broadcast_to(
+                jnp.ravel(self.inputs.function(free[: self.coef.size], x)), columns[0].shape
+            )
+            lines, place = (
+                [_shifted(mean if multiplier is None else mean * multiplier, offset)],
+                self.coef.size,
+            )
+            for matrix, shift in designs:
+                lines.append(_shifted(matrix @ free[place : place + matrix.shape[1]], shift))
+                place += matrix.shape[1]
+            shared = [free[i] for i in range(place, len(free))]
+            return jax.vmap(
+                lambda lines, row: density.row([*lines, *shared], row, (density.constants, None))
+            )(lines, columns)
+
+        likelihood = FunctionLikelihood(
+            Program(log_likelihood, self.layout.size, Dataset(data), LABEL), sample.weights
+        )
+        likelihood.check_indices(self.layout.start)
+        return likelihood
+
+    def _problem(self) -> Problem:
+        return Problem(self.layout, self._likelihood(), self.layout.start)
+
+    def rebuilt(self, problem: Problem) -> Problem:
+        return replace(super().rebuilt(problem), likelihood=self._likelihood())
+
+    def curve(self) -> FunctionLikelihood:
+        return self.natural_inputs.on(self.sample.table)
+
+
+def _shifted(line: Any, offset: Any) -> Any:
+    return line if offset is None else line + offset

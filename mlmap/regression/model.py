@@ -1,0 +1,316 @@
+"""Assemble a regression's rows, designs and priors into a problem for the engine."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
+from scipy import sparse
+
+from mlmap.errors import listing
+from mlmap.inference.problem import Options, Problem
+from mlmap.objective.base import Array, Likelihood, Objective
+from mlmap.objective.constraints import Marker
+from mlmap.objective.data import Dataset
+from mlmap.objective.function import FunctionLikelihood
+from mlmap.objective.linear import LinearLikelihood, Predictor
+from mlmap.objective.parameters import Layout, Leaf, LinearLeaf, make_leaf
+from mlmap.objective.program import Program
+from mlmap.priors import Jeffreys
+from mlmap.priors.terms import Assignment, assign
+from mlmap.regression import starts
+from mlmap.regression.basis import Basis, conditioned
+from mlmap.regression.observation import Observation
+from mlmap.regression.recipes import INTERCEPT
+from mlmap.regression.sample import Sample, offset_of
+from mlmap.regression.specification import Keywords
+from mlmap.solvers.strategy import WIDE
+
+
+class Model:
+    """A family whose parameters are linear predictors, shared values, or known."""
+
+    def __init__(self, sample: Sample, keywords: Keywords, options: Options) -> None:
+        self.sample, self.keywords, self.options = sample, keywords, options
+        self.spec, self.observation = sample.spec, sample.spec.observation
+        self.built = {
+            name: recipe.build(sample.table) for name, recipe in self.spec.recipes.items()
+        }
+        self.offset, self.multiplier = offset_of(self.spec, sample.table)
+        self.labels = {name: self._labels(name) for name in self.built}
+        self.bases = {name: self._basis(name) for name in self.built}
+        self._check_fixed()
+        self.layout = self._layout()
+        self.problem = self._problem()
+
+    def _prefixes(self, name: str) -> list[str]:
+        """Return what goes before the names of each of a parameter's predictors."""
+        family = self.spec.family
+        if name != family.first:
+            return [f"{name}|"]
+        if name not in family.sizes:
+            return [""]
+        return [f"{level}|" for level in (self.spec.levels or range(family.sizes[name] + 1))[1:]]
+
+    def _labels(self, name: str) -> list[str]:
+        return [
+            prefix + label for prefix in self._prefixes(name) for label in self.built[name].names
+        ]
+
+    def _held(self, name: str) -> dict[int, float]:
+        fixed, labels = self.keywords.fixed, self.labels[name]
+        wanted = [key for key in fixed if key not in self.spec.family.links and key in labels]
+        for key in wanted:
+            if self.observation.size(name) > 1:
+                raise ValueError(
+                    f"fixed cannot hold {key!r}: {self.spec.family.name} has several predictors."
+                )
+            if (
+                np.ndim(fixed[key])
+                or np.asarray(fixed[key]).dtype.kind not in "iuf"
+                or not np.isfinite(fixed[key])
+            ):
+                raise ValueError(f"fixed[{key!r}] must be one finite number.")
+        return {labels.index(key): float(fixed[key]) for key in wanted}
+
+    def _check_fixed(self) -> None:
+        allowed = [
+            *list(self.spec.family.links)[1:],
+            *(n for labels in self.labels.values() for n in labels),
+        ]
+        for key in self.keywords.fixed:
+            if key not in allowed:
+                raise ValueError(
+                    f"fixed names {key!r}, which the model does not have. It has {listing(allowed, 20)}."
+                )
+
+    def _basis(self, name: str) -> Basis:
+        prior = self.keywords.prior
+        # A sharp prior on an intercept needs it to be a coordinate of its own.
+        centre = not (
+            isinstance(prior, Mapping) and any(str(key).endswith(INTERCEPT) for key in prior)
+        )
+        return conditioned(self.built[name], self._held(name), centre, rotate=prior is None)
+
+    def _linear_leaf(self, names: list[str]) -> LinearLeaf:
+        bases = [self.bases[name] for name in names for _ in range(self.observation.size(name))]
+        matrices, firsts = (
+            [b.matrix for b in bases],
+            np.cumsum([0, *(len(b.origin) for b in bases)]),
+        )
+        if len(bases) == 1:
+            matrix = matrices[0]
+        elif sum(m.shape[1] for m in matrices) > WIDE:
+            matrix = sparse.csr_array(sparse.block_diag([sparse.csr_array(m) for m in matrices]))
+        else:
+            matrix = scipy.linalg.block_diag(*matrices)
+        return LinearLeaf(
+            [label for name in names for label in self.labels[name]],
+            matrix,
+            np.concatenate([b.origin for b in bases]),
+            np.concatenate([b.owners + first for b, first in zip(bases, firsts)]),
+        )
+
+    def _coefficients(self) -> tuple[dict[str, Any], list[Leaf], dict[str, Any]]:
+        """Return the coefficients' part of ``params`` (as leaf numbers), its leaves, and constants.
+
+        The constants are starting values for the family's parameters.
+        """
+        leaf, sample, observation = (
+            self._linear_leaf(list(self.built)),
+            self.sample,
+            self.observation,
+        )
+        y, first = sample.columns["y"], self.spec.family.first
+        design, offset = self.predictor(first)[::2]
+        linear = (
+            observation.link == "identity"
+            and observation.support == "real"
+            and first not in self.spec.family.sizes
+        )
+        if not (
+            linear
+            and 0 < design.width <= WIDE
+            and self.keywords.prior is None
+            and self.options.solver is None
+        ):
+            values = starts.constants(sample, y)
+            leaf.start = np.concatenate(
+                [self._level_start(name, values[name]) for name in self.built]
+            )
+            return {"coef": 0}, [leaf], values
+        coefficients, residuals = starts.least_squares(design, y if offset is None else y - offset)
+        exact = (
+            residuals.std() <= 1e-9 * abs(y[:2000]).max()
+        )  # a start must leave sigma room to fall
+        values = starts.constants(sample, y if exact else residuals)
+        others = [self._level_start(name, values[name]) for name in list(self.built)[1:]]
+        leaf.start = np.concatenate([coefficients, *others])
+        return {"coef": 0}, [leaf], values
+
+    def _level_start(self, name: str, value: Any) -> Array:
+        """Return the free coefficients that make a predictor about constant at `value`."""
+        (design, _, offset), basis = self.predictor(name), self.bases[name]
+        level = starts.on_link(self.observation, name, value)
+        if offset is not None:
+            is_log = self.observation.link_of(name) == "log"
+            level = level - (
+                offset.max() + np.log(np.exp(offset - offset.max()).mean())
+                if is_log
+                else offset.mean()
+            )
+        unit = np.zeros(design.width)
+        if self.built[name].intercept and basis.owners[:1].tolist() == [0]:
+            unit[0] = 1 / basis.matrix[0, 0]
+        elif level.any() and 0 < design.width <= WIDE:
+            unit = starts.least_squares(design, np.ones(design.n_rows))[0]
+        return np.outer(level, unit).ravel()
+
+    def _layout(self) -> Layout:
+        tree, leaves, values = self._coefficients()
+        taken, family = {name for leaf in leaves for name in leaf.names()}, self.spec.family
+        for name in (name for name in family.links if name not in self.built):
+            known = name in self.observation.known
+            value = self.keywords.fixed[name] if known else values[name]
+            if name in family.sizes and np.shape(value) != (family.sizes[name],):
+                raise ValueError(f"fixed[{name!r}] must hold {family.sizes[name]} values.")
+            if known and name not in family.sizes and (isinstance(value, str) or np.ndim(value)):
+                continue  # one value a row is data, not a parameter
+            marker = Marker(
+                np.reshape(value, (-1,) if name in family.sizes else ()),
+                self.observation.constraint(name),
+                known,
+            )
+            tree[name] = len(leaves)
+            leaves.append(
+                make_leaf(
+                    f"family.{name}" if name in taken else name, marker, f"The start of {name}"
+                )
+            )
+        numbers, treedef = jax.tree.flatten(tree)
+        layout = Layout(leaves, treedef, np.argsort(numbers).tolist())
+        place = self.spec.n_curve
+        for name, labels in self.labels.items():
+            self.spec.places[name], place = place, place + len(labels)
+        self.spec.places |= {
+            name: layout.natural_slices[tree[name]].start
+            for name in family.links
+            if name in tree and name not in self.built
+        }
+        return layout
+
+    def predictor(self, name: str) -> Predictor:
+        """Return a parameter's predictor in the free coordinates."""
+        given = self.offset if name == self.spec.family.first else None
+        offsets = [part for part in (given, self.bases[name].offset) if part is not None]
+        return Predictor(
+            self.bases[name].design,
+            self.observation.size(name),
+            sum(offsets[1:], offsets[0]) if offsets else None,
+        )
+
+    def _likelihood(self) -> Likelihood:
+        density, sample = self.observation.kernel(Observation.log_density), self.sample
+        predictors = [self.predictor(name) for name in self.built]
+        return LinearLikelihood(density, predictors, list(sample.columns.values()), sample.weights)
+
+    def _problem(self) -> Problem:
+        problem = Problem(self.layout, self._likelihood(), self.layout.start, nearly_convex=True)
+        if self.options.solver is not None:  # first-order steps need columns of one size
+            n = self.sample.table.n_rows
+            sizes = [
+                np.tile(d.squares(np.full(n, 1 / n)), count)
+                for d, count, _ in map(self.predictor, self.built)
+            ]
+            scale = np.sqrt(
+                np.concatenate([*sizes, np.ones(self.layout.size - sum(map(len, sizes)))])
+            )
+            problem = replace(problem, scale=np.where(scale > 0, scale, 1.0))
+        return (
+            replace(problem, priors=[self._jeffreys()])
+            if isinstance(self.keywords.prior, Jeffreys)
+            else problem
+        )
+
+    def assignment(self, prior: Any) -> Assignment:
+        """Return which values each prior covers. One prior covers all but the intercepts."""
+        if prior is None or isinstance(prior, Jeffreys):
+            return []
+        groups, intercepts = self.layout.groups(), []
+        end = self.spec.n_curve + sum(map(len, self.labels.values()))
+        for name, built in self.built.items():
+            for k, prefix in enumerate(self._prefixes(name)):
+                first = self.spec.places[name] + k * len(built.names)
+                intercepts += [first] * built.intercept
+                for term, places in built.terms.items():
+                    for key in {
+                        prefix + term,
+                        term if name == self.spec.family.first else prefix + term,
+                    }:
+                        groups[key] = [*groups.get(key, []), *(first + place for place in places)]
+        return assign(
+            prior, np.setdiff1d(np.arange(end), intercepts), groups, self.layout.names, "prior"
+        )
+
+    def _jeffreys(self) -> Objective:
+        """Return minus half the log-determinant of the coefficients' expected information."""
+        family, sample = self.spec.family, self.sample
+        design, _, offset = self.predictor(family.first)
+        if (
+            not (family.linear_score and self.observation.is_plain)
+            or len(self.built) > 1
+            or not 0 < design.width <= WIDE
+        ):
+            raise ValueError(
+                f"Jeffreys' prior needs one linear predictor of at most {WIDE} coefficients, in an "
+                "exponential family without censoring or truncation. Try Normal or StudentT."
+            )
+        density, mean = (
+            self.observation.kernel(m) for m in (Observation.log_density, Observation.mean)
+        )
+        trials = self.observation.columns.index("trials") if family.needs_trials else None
+
+        def information(line: Any, shared: Any, columns: Any) -> Any:
+            y = mean.row([line, *shared], columns, (mean.constants, None)) * (
+                1 if trials is None else columns[trials]
+            )
+            return -jax.grad(
+                jax.grad(
+                    lambda t: density.row(
+                        [t, *shared], [y, *columns[1:]], (density.constants, None)
+                    )
+                )
+            )(line)
+
+        def half_log_determinant(x: Any, data: Any) -> Any:
+            matrix, offset, weights, columns = data
+            lines = matrix @ x[: design.width] + offset
+            rows = weights * jax.vmap(information, (0, None, 0))(lines, x[design.width :], columns)
+            return jnp.log(jnp.diag(jnp.linalg.cholesky(matrix.T * rows @ matrix))).sum()
+
+        matrix = design.toarray()
+        if np.linalg.matrix_rank(matrix / np.maximum(abs(matrix).max(0), 1e-300)) < design.width:
+            raise ValueError(
+                "Jeffreys' prior does not exist when columns are collinear. Remove one, or use Normal."
+            )
+        data = (
+            matrix,
+            0.0 if offset is None else offset,
+            1.0 if sample.weights is None else sample.weights,
+            list(sample.columns.values()),
+        )
+        return FunctionLikelihood(
+            Program(half_log_determinant, self.layout.size, Dataset(data), "Jeffreys' prior")
+        )
+
+    def rebuilt(self, problem: Problem) -> Problem:
+        """Return `problem` as the user's own functions would make it now."""
+        self.spec.check_unchanged()
+        return problem
+
+    def curve(self) -> Any:
+        """Return the user's mean function on the training rows, of which here there is none."""
+        return None

@@ -1,0 +1,242 @@
+"""How one row is observed: its family, with censoring, truncation and variance weights.
+
+Each of those is written once here, in terms of any family's density.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from mlmap.families import integration
+from mlmap.families.family import Family
+from mlmap.families.links import LINKS, forms
+from mlmap.families.supports import SUPPORTS, Support
+from mlmap.objective.constraints import Constraint, Interval, Ordered
+from mlmap.objective.kernel import RowDensity
+from mlmap.objective.special import log1mexp
+
+Slots = Sequence[Any]
+
+
+@dataclass(frozen=True)
+class Observation:
+    """The structure of a row, without its data, so that equal ones share compiled code.
+
+    A parameter is `predicted` by a linear predictor, `known` from a column, or else shared by all
+    rows. Methods that take ``(predictors, shared, columns)`` are functions for a `RowDensity`.
+    """
+
+    family: Family
+    link: str  # of the first parameter
+    predicted: tuple[str, ...]
+    known: tuple[str, ...]
+    # The names of the columns: y, any of trials, var_weights, side, low and high, then `known`.
+    columns: tuple[str, ...]
+    support: str | None
+    sides: tuple[int, ...] = ()  # on which some rows are censored: -1 is left, 1 is right
+    terms: int = 0  # how far a sum over counts must reach
+    natural: bool = False  # whether shared values come as they are reported, not unconstrained
+
+    @property
+    def shared(self) -> list[str]:
+        return [name for name in self.family.links if name not in self.predicted + self.known]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether no row is censored or truncated."""
+        return not {"side", "low", "high"}.intersection(self.columns)
+
+    def size(self, name: str) -> int:
+        return self.family.sizes.get(name, 1)
+
+    def link_of(self, name: str) -> str:
+        return self.link if name == self.family.first else self.family.links[name]
+
+    def constraint(self, name: str) -> Constraint:
+        """Return the constraint on a shared parameter, which is its link's range."""
+        link = self.link_of(name)
+        return Ordered() if link == "ordered" else Interval(*LINKS[link].bounds)
+
+    def kernel(self, method: Callable[..., Any]) -> RowDensity:
+        """Return one of the methods below, traced and ready to compile."""
+        return _kernel(self, method)
+
+    def values(self, predictors: Slots, shared: Slots, columns: Slots) -> dict[str, Any]:
+        """Return the row's columns, and every form of every parameter."""
+        values = dict(zip(self.columns, columns))
+        sources = [(self.predicted, iter(predictors)), (self.shared, iter(shared))]
+        for names, source in [*sources, (self.known, iter(columns[len(values) :]))]:
+            for name in names:
+                entries = [next(source) for _ in range(self.size(name))]
+                raw = jnp.stack(entries) if name in self.family.sizes else entries[0]
+                values |= self._forms(name, raw)
+        if "var_weights" in values and self.family.precision:
+            changed = self.family.call(self.family.precision, values, values["var_weights"])
+            for name, value in changed.items():
+                values |= forms(name, LINKS["identity"], value)
+        return values
+
+    def _forms(self, name: str, raw: Any) -> dict[str, Any]:
+        if name in self.predicted:
+            return forms(name, LINKS[self.link_of(name)], raw)
+        if name in self.known or self.natural:
+            return forms(name, LINKS["identity"], raw)
+        if self.link_of(name) in ("log", "logit"):  # the same maps as their constraints'
+            return forms(name, LINKS[self.link_of(name)], raw)
+        return forms(name, LINKS["identity"], self.constraint(name).natural(raw, ()))
+
+    def _density(self, values: dict[str, Any]) -> Callable[[Any], Any]:
+        def log_density(y: Any) -> Any:
+            result = jnp.asarray(self.family.call(self.family.log_prob, values, y), float)
+            if result.shape:
+                raise ValueError(
+                    f"log_prob returned shape {result.shape} for one response, expected ()."
+                )
+            return result
+
+        return log_density
+
+    @property
+    def _support(self) -> Support:
+        return SUPPORTS[self.support or "real"]
+
+    def _tails(self, values: dict[str, Any], y: Any) -> tuple[Any, Any]:
+        """Return ``log P(Y <= y)`` and ``log P(Y > y)``, for y inside the support or beyond it."""
+        family, support = self.family, self._support
+        under = y < support.low if support.discrete else y <= support.low
+        over = y >= support.high
+        inside = ~(under | over)
+        values, at = (
+            _only_if(inside, values),
+            jnp.where(inside, y, 0.0 if support.discrete else 0.5),
+        )
+        if family.log_cdf and family.log_sf:
+            below, above = (family.call(f, values, at) for f in (family.log_cdf, family.log_sf))
+        else:
+            below, above = integration.log_tails(self._density(values), at, support, self.terms)
+        below = jnp.where(inside, below, jnp.where(under, -jnp.inf, 0.0))
+        return below, jnp.where(inside, above, jnp.where(under, 0.0, -jnp.inf))
+
+    def _between(self, values: dict[str, Any], low: Any, high: Any) -> Any:
+        """Return ``log P(low < Y <= high)``, where None is no limit."""
+
+        def tails(y: Any) -> tuple[Any, Any]:
+            below, above = self._tails(values, y)
+            if not self._support.atom:
+                return below, above
+            zero = self._density(values)(0.0 * jnp.ones(()))
+            return jnp.where(y == 0, zero, below), jnp.where(y == 0, log1mexp(zero), above)
+
+        if low is None or high is None:
+            return tails(high)[0] if low is None else tails(low)[1]
+        (low_below, low_above), (high_below, high_above) = tails(low), tails(high)
+        # Subtract in whichever tail is nearer, where the probabilities keep their digits.
+        left = high_below < low_above
+        outer, inner = (
+            jnp.where(left, high_below, low_above),
+            jnp.where(left, low_below, high_above),
+        )
+        return outer + log1mexp(jnp.maximum(inner - outer, -700.0))
+
+    def log_density(self, predictors: Slots, shared: Slots, columns: Slots) -> Any:
+        """Return the log-likelihood of the row."""
+        values = self.values(predictors, shared, columns)
+        y, low, high = values["y"], values.get("low"), values.get("high")
+        result = self._density(values)(y)
+        for side in self.sides:
+            chosen = values["side"] == side
+            limit = jnp.where(chosen, y - (self._support.discrete and side > 0), -side * jnp.inf)
+            ends = (limit, high) if side > 0 else (low, limit)
+            result = jnp.where(chosen, self._between(_only_if(chosen, values), *ends), result)
+        return result if low is None and high is None else result - self._between(values, low, high)
+
+    def cdf(self, predictors: Slots, shared: Slots, columns: Slots) -> Any:
+        """Return ``P(Y <= y)``, before any censoring or truncation."""
+        values = self.values(predictors, shared, columns)
+        return jnp.exp(self._between(values, None, values["y"]))
+
+    def parameters(self, predictors: Slots, shared: Slots, columns: Slots) -> Any:
+        """Return the family's parameters, none of which may be a vector."""
+        values = self.values(predictors, shared, columns)
+        return [values[name] for name in self.family.links]
+
+    def _nodes(self, values: dict[str, Any]) -> tuple[Any, Any]:
+        frozen = self._density(lax.stop_gradient(values))
+        return integration.nodes(self._density(values), frozen, self._support, self.terms)
+
+    def moments(self, predictors: Slots, shared: Slots, columns: Slots) -> Any:
+        """Return the total mass, the mean and the variance, from the density alone."""
+        responses, masses = self._nodes(self.values(predictors, shared, columns))
+        mean = masses @ responses
+        return [masses.sum(), mean, masses @ (responses - mean) ** 2]
+
+    @property
+    def mean_is_first(self) -> bool:
+        """Whether the first parameter is itself the mean."""
+        first, mean = self.family.first, self.family.mean
+        return (
+            first in ("mean", "mu")
+            and self.family._base is None
+            and (mean is None or self.family.name != "custom")
+        )
+
+    def mean(self, predictors: Slots, shared: Slots, columns: Slots) -> Any:
+        """Return the mean response, or for a categorical family the probability of level y."""
+        values = self.values(predictors, shared, columns)
+        if self.support == "category":
+            return jnp.exp(self._density(values)(values["y"]))
+        if self.family.mean or self.mean_is_first:
+            return (
+                self.family.call(self.family.mean, values)
+                if self.family.mean
+                else values[self.family.first]
+            )
+        mass, mean, _ = self.moments(predictors, shared, columns)
+        return jnp.where(abs(mass - 1) < 1e-6, mean / mass, np.nan)
+
+    def information(self, predictors: Slots, shared: Slots, columns: Slots) -> Any:
+        """Return the expected information, for each pair of slots, from the density alone."""
+        k, slots = len(predictors), jnp.stack([*predictors, *shared])
+        responses, masses = self._nodes(self.values(predictors, shared, columns))
+
+        def log_density(slots: Any, y: Any) -> Any:
+            return self._density(self.values(list(slots[:k]), list(slots[k:]), columns))(y)
+
+        scores = jax.vmap(jax.grad(log_density), (None, 0))(slots, responses)
+        matrix = jnp.where(abs(masses.sum() - 1) < 1e-6, scores.T * masses @ scores, np.nan)
+        return list(matrix[np.tril_indices(len(slots))])
+
+    def for_prediction(self, *extra: str) -> "Observation":
+        """Return the structure of a new row: uncensored, with its parameters as reported."""
+        return replace(self, columns=("y", *extra), sides=(), natural=True)
+
+
+def _only_if(condition: Any, values: dict[str, Any]) -> dict[str, Any]:
+    """Cut the derivatives of `values` where they go unused, so that no NaN comes back."""
+    return {k: jnp.where(condition, v, lax.stop_gradient(v)) for k, v in values.items()}
+
+
+@lru_cache(maxsize=256)
+def _kernel(observation: Observation, method: Callable[..., Any]) -> RowDensity:
+    predicted, shared, known = (
+        sum(map(observation.size, names))
+        for names in (observation.predicted, observation.shared, observation.known)
+    )
+    try:
+        return RowDensity(
+            lambda *row: method(observation, *row),
+            predicted,
+            shared,
+            len(observation.columns) + known,
+        )
+    except jax.errors.JAXTypeError as error:
+        raise TypeError(
+            "JAX cannot trace the family. Write its functions with jax.numpy and jax.scipy in "
+            "place of numpy, scipy and math, and with jnp.where in place of `if`."
+        ) from error

@@ -1,0 +1,194 @@
+"""Predictions for new rows, with their intervals."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mlmap.errors import warn
+from mlmap.families.links import LINKS
+from mlmap.families.quantiles import invert_cdf
+from mlmap.families.supports import SUPPORTS
+from mlmap.inference import wald
+from mlmap.inference.record import Errors, Record
+from mlmap.inference.verdict import FAILURES
+from mlmap.objective.base import Array
+from mlmap.objective.data import is_frame
+from mlmap.regression.fitted import Fitted
+from mlmap.regression.observation import Observation
+from mlmap.regression.sample import offset_of, row_columns
+from mlmap.regression.specification import Specification
+from mlmap.regression.table import MatrixColumns, Source, Table
+
+_HERMITE = np.polynomial.hermite_e.hermegauss(9)
+
+
+def new_table(
+    spec: Specification, data: Any, given: Mapping[str, Any], whole: bool, n_rows: int | None
+) -> Table:
+    """Gather what a prediction needs from `data` and from the keywords `given`.
+
+    The `whole` distribution needs more than its mean does, such as trials and variance weights.
+    """
+    source = source_of(data, spec.by_name, "new_data", n_rows)
+    extras = {key: value for key, value in given.items() if value is not None}
+    unused = [key for key in extras if key not in spec.sources and key != "trials"]
+    if unused or ("trials" in extras and not spec.family.needs_trials):
+        raise ValueError(
+            f"{(unused or ['trials'])[0]}= was given, but the model was fitted without it."
+        )
+    needed = {"offset", "exposure", *(_read_by_mean(spec) if spec.sources else ())}
+    for key, origin in spec.sources.items():
+        if key in extras:
+            continue
+        if not (whole or key in needed):
+            if key.startswith("fixed"):
+                low, high = LINKS[spec.family.links[key[7:-2]]].bounds
+                extras[key] = np.clip(1.0, low + 0.5, high - 0.5)  # any value will do
+        elif isinstance(origin, float) or (origin is not None and origin in source):
+            extras[key] = origin
+        else:
+            how = f"a column {origin!r} in new_data, or " * (origin is not None)
+            keyword = (
+                f"fixed={{{key[6:-1]}: ...}}"
+                if key.startswith("fixed")
+                else key.split("[")[0] + "="
+            )
+            raise ValueError(
+                f"The model was fitted with {key}, so new rows need it too. Pass {how}{keyword}."
+            )
+    variables = dict.fromkeys(name for recipe in spec.recipes.values() for name in recipe.variables)
+    table = Table(source, variables, extras)
+    missing = table.missing([key for key in extras if key.startswith(("censor", "truncate"))])
+    if missing:
+        table.keep(~np.any(list(missing.values()), 0))
+    return table
+
+
+def _read_by_mean(spec: Specification) -> list[str]:
+    """Return the keywords with one value a row on which the mean response depends."""
+    extra = [key for key in ("trials", "var_weights") if key in spec.observation.columns]
+    keys = [f"fixed[{name!r}]" for name in spec.observation.known]
+    if not (spec.family.mean or spec.observation.mean_is_first):
+        return extra + keys
+    kernel = spec.observation.for_prediction(*extra).kernel(Observation.mean)
+    return [key for key, read in zip(extra + keys, kernel.graph.read[kernel.n_slots + 1 :]) if read]
+
+
+def source_of(data: Any, by_name: bool, argument: str, n_rows: int | None = None) -> Source:
+    """Return the columns of a frame, a dict or, for a model fitted to one, a matrix."""
+    named = (
+        is_frame(data)
+        or isinstance(data, Mapping)
+        or getattr(getattr(data, "dtype", None), "names", None)
+    )
+    if n_rows is not None:  # the input of a mean function, which may be anything
+        source = Source(data if named else {}, argument)
+        source.length = n_rows
+        source.index = data.index if isinstance(data, pd.Series) else source.index
+    elif by_name and isinstance(data, pd.Series):
+        source = Source(data.to_frame().T.infer_objects(), argument)  # one row of a frame
+    elif by_name and not named:
+        raise TypeError(
+            f"{argument} must be a data frame or a dict of columns, to be matched by name."
+        )
+    elif by_name:
+        source = Source(data, argument)
+    else:
+        source = Source(MatrixColumns(data), argument)
+        source.index = data.index if isinstance(data, pd.Series | pd.DataFrame) else None
+        source.length = source.columns.matrix.shape[0]  # type: ignore[attr-defined]
+    return source
+
+
+def fitted_on(
+    spec: Specification, values: Array, table: Table, curve: Callable[[Table], Any] | None
+) -> Fitted:
+    """Return the model on the rows of `table`."""
+    built = {name: recipe.build(table) for name, recipe in spec.recipes.items()}
+    return Fitted(
+        spec,
+        values,
+        built,
+        row_columns(spec, table),
+        offset_of(spec, table),
+        curve and curve(table),
+    )  # type: ignore[arg-type]
+
+
+def means(fitted: Fitted, record: Record, errors: Callable[[], Errors]) -> Array:
+    """Return the mean, or each level's probability, as lines; NaN where the data do not decide."""
+    levels = range(len(fitted.spec.levels or ()) if fitted.spec.family.support == "category" else 1)
+    result = np.array([fitted.mean(0, level)[0] for level in levels])
+    if record.null.size:
+        unknown = np.zeros(fitted.n_rows, bool)
+        for slopes in (fitted.mean(1, level)[1:] for level in levels):
+            unknown |= fitted.spread(slopes, record.null) > fitted.spread(slopes, errors().root)
+        if unknown.any():
+            warn(
+                f"{unknown.sum():,} of {len(unknown):,} predictions are NaN: they depend on "
+                "coefficients that the training data do not determine. Add a prior, or remove the "
+                "collinear terms."
+            )
+        result[:, unknown] = np.nan
+    return result
+
+
+def is_uncertain(fitted: Fitted, record: Record, errors: Errors, which: int) -> Array:
+    """Return the rows whose mean rests on a parameter that has no standard error."""
+    if not record.loose.size:
+        return np.full(fitted.n_rows, record.status in FAILURES)
+    slopes = fitted.mean(1, which)[1:]
+    return fitted.spread(slopes, record.loose) > fitted.spread(slopes, errors.root)
+
+
+def confidence_limits(fitted: Fitted, errors: Errors, level: float, which: int = 0) -> Array:
+    """Return limits for the mean: on the link's scale, or one that keeps them inside its range."""
+    spec, reach = fitted.spec, wald.critical(level, errors.dof)
+    if fitted.observation.mean_is_first and spec.link not in ("identity", "inverse"):
+        error = _first_error(fitted, errors)
+        return LINKS[spec.link].backward(
+            fitted.lines[0] + reach * error * np.array([[-1.0], [1.0]])
+        )
+    mean, *slopes = fitted.mean(1, which)
+    support = SUPPORTS[spec.family.support or "real"]
+    bounded = spec.family.support == "category" or spec.family.needs_trials
+    return wald.limits(
+        mean,
+        fitted.spread(np.array(slopes), errors.root),
+        reach,
+        (0.0, 1.0) if bounded else (support.low, support.high),
+    )
+
+
+def _first_error(fitted: Fitted, errors: Errors) -> Array:
+    return fitted.spread(np.ones((1, fitted.n_rows)), errors.root)
+
+
+def prediction_limits(fitted: Fitted, errors: Errors, level: float, nobs: float) -> Array:
+    """Return limits for a new response, which allow for the error in the first predictor."""
+    spec = fitted.spec
+    if spec.family.support == "category":
+        raise ValueError(
+            f'{spec.family.name} has no prediction interval. Use interval="confidence".'
+        )
+    if spec.family.name == "gaussian":
+        mean, sigma = fitted.evaluate(Observation.parameters)
+        error = fitted.spread(fitted.mean(1)[1:], errors.root)
+        variance = sigma**2 * (1.0 if errors.dof == np.inf else nobs / errors.dof) + error**2
+        return wald.limits(mean, np.sqrt(variance), wald.critical(level, errors.dof))
+    wald.check_level(level)
+    error = _first_error(fitted, errors)
+    usable = np.isfinite(error) & (error < 1e3 * (1 + abs(fitted.lines[0])))
+    parts = [fitted.distribution(node * np.where(usable, error, 0.0)) for node in _HERMITE[0]]
+    shares = _HERMITE[1] / _HERMITE[1].sum()
+
+    def cdf(y: Array) -> Array:
+        return sum(share * part.cdf(y) for share, part in zip(shares, parts))
+
+    limits = []
+    for q in ((1 - level) / 2, (1 + level) / 2):
+        ends = [part.ppf(np.full(fitted.n_rows, q)) for part in (parts[0], parts[-1])]
+        limits.append(invert_cdf(cdf, q, np.minimum(*ends), np.maximum(*ends), spec.discrete))
+    return np.where(usable, limits, np.nan)

@@ -1,0 +1,133 @@
+"""What a family adds to a solved problem: expected information, leverage, least-squares errors."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+
+from mlmap.families.continuous import gaussian
+from mlmap.inference import wald
+from mlmap.inference.problem import Problem
+from mlmap.inference.search import Outcome
+from mlmap.inference.solved import Solved
+from mlmap.objective.base import Array
+from mlmap.regression.fitted import Fitted
+from mlmap.regression.model import Model
+from mlmap.regression.observation import Observation
+
+
+class SolvedRegression(Solved):
+    """A solved `Model`."""
+
+    def __init__(self, problem: Problem, outcome: Outcome, model: Model) -> None:
+        super().__init__(problem, outcome, model.sample.table.column)
+        self.model, self.spec, self.sample = model, model.spec, model.sample
+        observation = self.spec.observation
+        self.is_least_squares = (
+            observation.family is gaussian
+            and observation.shared == ["sigma"]
+            and observation.is_plain
+            and not problem.has_prior
+        )
+
+    @cached_property
+    def fitted(self) -> Fitted:
+        """The model on its training rows."""
+        model = self.model
+        offsets = (model.offset, model.multiplier)
+        return Fitted(
+            self.spec,
+            self.layout.values(self.x),
+            model.built,
+            self.sample.columns,
+            offsets,
+            model.curve(),
+        )
+
+    @property
+    def n_coefficients(self) -> int:
+        shared = self.spec.observation.kernel(Observation.log_density).n_shared
+        null = 0 if self.verdict.null is None else self.verdict.null.shape[1]
+        return len(self.free) - shared - null
+
+    @property
+    def dof(self) -> float:
+        n = self.problem.likelihood.total_weight or 0.0
+        return max(n - self.n_coefficients, 0.0) or np.nan if self.is_least_squares else np.inf
+
+    def information(self, kind: str | None) -> tuple[Array, str]:
+        curved = self.spec.n_curve or self.spec.link != "identity"
+        # With no residuals, or a straight predictor, JᵀJ is the observed information already.
+        gauss_newton = (
+            kind is None and self.is_least_squares and curved and self.verdict.cause != "exact"
+        )
+        if kind != "expected" and not gauss_newton:
+            return super().information(kind)
+        basis, weights = self.observed, self.sample.weights
+        information = np.zeros((basis.shape[1],) * 2)
+        for rows, (i, j), a, b in self._pairs(basis):
+            product = (
+                a
+                * (
+                    self._row_information[i * (i + 1) // 2 + j, rows]
+                    * (1.0 if weights is None else weights[rows])
+                )
+            ) @ b.T
+            information += product if i == j else product + product.T
+        return self.inverted(information, basis), "the expected information"
+
+    def _pairs(self, basis: Array) -> Iterator[tuple[slice, tuple[int, int], Array, Array]]:
+        for rows, moves in self.fitted.moves(self.layout.push(self.x, basis)):
+            for i, j in self.fitted.linear.density.pairs():
+                yield rows, (i, j), moves[i], moves[j]
+
+    @cached_property
+    def _row_information(self) -> Array:
+        """Each row's expected information, for each pair of slots."""
+        fitted, observation = self.fitted, self.spec.observation
+        if not observation.is_plain:
+            raise ValueError(
+                "Expected information and leverages are not available with censoring or truncation. "
+                'Use kind="observed", "HC0" or "HC1".'
+            )
+        if not observation.family.linear_score or len(observation.predicted) > 1:
+            information = fitted.evaluate(Observation.information)
+            if not np.isfinite(information).all():
+                raise ValueError(
+                    'The expected information could not be summed for these rows. Use kind="observed".'
+                )
+            return information
+        # What is linear in y has its expectation at the mean. The other parameters are orthogonal
+        # to the mean, and keep their observed information, as in R.
+        density, mean = fitted.linear.density, fitted.mean()[0] * fitted.columns.get("trials", 1.0)
+        at_mean, at_y = (
+            -fitted.evaluate(Observation.log_density, 2, y)[1 + density.n_slots :]
+            for y in (mean, fitted.columns["y"])
+        )
+        return np.where([[j == 0] for _, j in density.pairs()], at_mean, at_y)
+
+    def leverages(self) -> Array:
+        leverages, k = np.zeros(self.fitted.n_rows), len(self.fitted.lines)
+        for rows, (i, j), a, b in self._pairs(self.information("expected")[0]):
+            if i < k:
+                leverages[rows] += (
+                    (2 - (i == j))
+                    * self._row_information[i * (i + 1) // 2 + j, rows]
+                    * (a * b).sum(0)
+                )
+        return leverages
+
+    def default_root(self) -> tuple[Array, str]:
+        root, label = self.information(None)
+        if not self.is_least_squares:
+            return root, label
+        # Sigma is the last coordinate. Its own estimate and error stay those of maximum likelihood.
+        root = root.copy()
+        root[:-1] *= np.sqrt((self.problem.likelihood.total_weight or 0.0) / self.dof)
+        return root, "least squares, s²(JᵀJ)⁻¹ with divisor n - k"
+
+    def profile_cut(self, level: float) -> float:
+        if not self.is_least_squares:
+            return super().profile_cut(level)
+        n = self.problem.likelihood.total_weight or 0.0
+        return float(n / 2 * np.log1p(wald.critical(level, self.dof) ** 2 / self.dof))

@@ -1,0 +1,110 @@
+"""Starting values for a regression, from its family and its response."""
+
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+
+from mlmap.families.links import LINKS
+from mlmap.objective.base import Array
+from mlmap.objective.design import Design
+from mlmap.regression.observation import Observation
+from mlmap.regression.sample import Sample
+
+_GUESS_ROWS = 512
+
+
+def constants(sample: Sample, y: Array, first: Array | None = None) -> dict[str, Any]:
+    """Return a value for each parameter that suits the response `y` taken as a whole.
+
+    `first` is the first predictor of each row, where a user's mean function has set it.
+    """
+    observation = sample.spec.observation
+    family = observation.family
+    given = family.call(family.start, sample.columns, y) if family.start else {}
+    values = {name: given[name] for name in family.links if name in given}
+    open_names = [
+        name for name in family.links if name not in given and name not in observation.known
+    ]
+    return _searched(sample, values, open_names, y, first) if open_names else values
+
+
+def _searched(
+    sample: Sample, values: dict[str, Any], names: list[str], y: Array, first: Array | None
+) -> dict[str, Any]:
+    """Try for each parameter the few sizes that the response suggests, and keep the likeliest."""
+    observation = sample.spec.observation
+    mean, spread = float(y.mean()), float(y.std()) or 1.0
+    sizes = [
+        spread,
+        mean,
+        1.0,
+        0.5,
+        0.0,
+        1.5,
+        1 / spread,
+        1 / (mean or 1.0),
+        spread**2,
+        float(y.min()) - spread,
+    ]
+    options = {}
+    for name in names:
+        link = observation.link_of(name)
+        if link == "ordered":
+            options[name] = [np.linspace(-1, 1, observation.size(name))]
+            continue
+        low, high = LINKS[link].bounds
+        usable = [
+            v
+            for v in ([mean] * (link == "identity") + sizes)
+            if low < v < high and (v or link != "inverse")
+        ]
+        options[name] = [np.full(observation.size(name), v) for v in usable]
+    rows = slice(0, None, len(y) // _GUESS_ROWS + 1)
+    columns, kernel = (
+        [c[rows] for c in sample.columns.values()],
+        observation.kernel(Observation.log_density),
+    )
+
+    def score(trial: dict[str, Any]) -> float:
+        lines = [
+            line
+            for name in observation.predicted
+            for line in on_link(observation, name, trial[name])[:, None]
+        ]
+        lines[0] = lines[0] if first is None else first[rows]
+        shared = [
+            np.ravel(observation.constraint(name).free(np.asarray(trial[name])))
+            for name in observation.shared
+        ]
+        total = kernel(2, lines + columns, np.concatenate([[], *shared]), len(columns[0]))[0].sum()
+        return float(total) if np.isfinite(total) else -np.inf
+
+    best = values | {name: choices[0] for name, choices in options.items()}
+    with np.errstate(all="ignore"):
+        for name in names * min(len(names), 2):
+            best = max((best | {name: choice} for choice in options[name]), key=score)
+    return best
+
+
+def on_link(observation: Observation, name: str, value: Any) -> Array:
+    """Return a parameter's value on its link's scale, or 0 where the link cannot take it."""
+    with np.errstate(all="ignore"):
+        line = LINKS[observation.link_of(name)].forward(np.ravel(value).astype(float))
+    return np.broadcast_to(np.where(np.isfinite(line), line, 0.0), observation.size(name))
+
+
+def least_squares(design: Design, target: Array) -> tuple[Array, Array]:
+    """Return the coefficients that come nearest `target` on a spread of rows, and the residuals."""
+    rows = slice(0, None, max(design.n_rows // max(2000, 20 * design.width), 1))
+    matrix, target = design.take(rows).toarray(), target[rows]
+    gram = matrix.T @ matrix
+    scale = np.sqrt(gram.diagonal()) + (gram.diagonal() == 0)
+    factor = scipy.linalg.cho_factor(
+        gram / scale / scale[:, None] + 1e-12 * np.eye(len(scale)), check_finite=False
+    )
+    coefficients = np.zeros(len(scale))
+    for _ in range(2):  # the second round undoes the ridge and the rounding of the first
+        pull = (target - matrix @ coefficients) @ matrix
+        coefficients += scipy.linalg.cho_solve(factor, pull / scale, check_finite=False) / scale
+    return coefficients, target - matrix @ coefficients

@@ -1,0 +1,236 @@
+"""The rows of a regression: its columns gathered, checked, and cut by one mask."""
+
+import difflib
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from mlmap.errors import listing, warn
+from mlmap.objective.base import Array
+from mlmap.objective.data import as_column, columns_of, is_frame, is_numeric, require_same_index
+from mlmap.objective.workers import map_blocks, row_slices
+
+MATRIX = "X"
+_COPY_CELLS = 2**20
+
+
+class MatrixColumns(Mapping[str, Any]):
+    """A dense or sparse matrix as a source of columns: all of it as X, or one as x0, x1, ..."""
+
+    def __init__(self, matrix: Any) -> None:
+        if sparse.issparse(matrix):
+            matrix = sparse.csr_array(matrix)
+        else:
+            matrix = as_column(matrix)
+            if not is_numeric(matrix) or matrix.ndim not in (1, 2):
+                raise ValueError(
+                    "X must be a matrix of numbers, one row for each response. For text or "
+                    "categories, pass a data frame."
+                )
+        self.matrix = matrix[:, None] if matrix.ndim == 1 else matrix
+
+    def __getitem__(self, name: str) -> Any:
+        if name == MATRIX:
+            return self.matrix
+        if name not in list(self):
+            raise KeyError(name)
+        column = self.matrix[:, [int(name[1:])]]
+        return (column.toarray() if sparse.issparse(column) else column).ravel()
+
+    def __iter__(self) -> Iterator[str]:
+        return (f"x{j}" for j in range(self.matrix.shape[1]))
+
+    def __len__(self) -> int:
+        return int(self.matrix.shape[1])
+
+
+class Source:
+    """Where a regression's columns come from."""
+
+    def __init__(self, data: Any, argument: str = "data") -> None:
+        self.argument = argument
+        self.index = data.index if isinstance(data, pd.DataFrame | pd.Series) else None
+        if isinstance(data, pd.DataFrame):
+            data = data.copy(deep=False)  # so that sorting the frame later moves no cluster ids
+        self.columns = columns_of(data, argument)
+        self.names = (
+            {} if isinstance(data, MatrixColumns) else {str(name): name for name in self.columns}
+        )
+        self.length = data.shape[0] if is_frame(data) else None
+
+    def __getitem__(self, name: str) -> Any:
+        try:
+            return self.columns[self.names.get(name, name)]
+        except KeyError:
+            names = [str(name) for name in self.columns]
+        awkward = [n for n in names if name in n and not n.isidentifier()]
+        close = awkward or difflib.get_close_matches(name, names, 1)
+        hint = f"Did you mean `{close[0]}`?" if close else f"It has {listing(names, 20)}."
+        hint += " In a formula, such a name needs backticks." * bool(awkward)
+        raise ValueError(f"{self.argument} has no column {name!r}. {hint}")
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.names
+
+
+class Table:
+    """The `variables` of a source, and `extras` given by a column's name, as arrays or as numbers.
+
+    After `keep`, `columns` and `extras` hold only the rows kept.
+    """
+
+    def __init__(self, source: Source, variables: Iterable[str], extras: Mapping[str, Any]) -> None:
+        self.source = source
+        raw = {name: source[name] for name in variables}
+        given = {
+            k: source[v] if isinstance(v, str) else v for k, v in extras.items() if v is not None
+        }
+        self.labels = {k: extras[k] if isinstance(extras[k], str) else k for k in given}
+        self.index = require_same_index({source.argument: source.index, **raw, **given})
+        # Levels that a user declared as categories are never suspected of being spoilt numbers.
+        self.declared = {
+            k
+            for k, v in raw.items()
+            if str(getattr(v, "dtype", "")).lower().startswith(("categ", "enum"))
+        }
+        self.columns = {k: v if sparse.issparse(v) else as_column(v) for k, v in raw.items()}
+        self.extras = {k: _flattened(as_column(v)) for k, v in given.items()}
+        lengths = {k: v.shape[0] for k, v in self._named() if v.ndim}
+        self.n_rows = self.n_given = next(iter(lengths.values()), source.length)
+        if self.n_rows is None:
+            self.n_rows = self.n_given = max(
+                (len(source[name]) for name in source.names), default=0
+            )
+        self.kept: Array | None = None
+        whole = isinstance(source.columns, MatrixColumns)
+        for name, column in self._named():
+            if (
+                column.ndim > 1 + (whole and name == MATRIX)
+                or lengths.get(name, self.n_rows) != self.n_rows
+            ):
+                raise ValueError(
+                    f"{name} has shape {column.shape}, expected ({self.n_rows},): one value a row."
+                )
+
+    def _named(self) -> list[tuple[str, Any]]:
+        return [*self.columns.items(), *((self.labels[k], v) for k, v in self.extras.items())]
+
+    def snapshot(self) -> None:
+        """Copy the columns of a small table, so that later edits by the user cannot reach them."""
+        if self.n_rows * sum(math.prod(v.shape[1:]) for _, v in self._named()) <= _COPY_CELLS:
+            for group in (self.columns, self.extras):
+                group.update({key: column.copy() for key, column in group.items()})
+
+    def column(self, given: Any, argument: str) -> Any:
+        """Return one more column for the rows kept, from its name or from an array."""
+        given = self.source[given] if isinstance(given, str) else given
+        values = as_column(given)
+        if values.shape not in ((self.n_given,), (self.n_rows,)):
+            raise ValueError(
+                f"{argument} has shape {values.shape}, expected ({self.n_given},): one value a row."
+            )
+        require_same_index({"data": self.index, argument: given})
+        return values if len(values) == self.n_rows else values[self.kept]
+
+    def place(self, row: int) -> int:
+        """Return where a kept row stood in the data."""
+        return int(row if self.kept is None else self.kept[row])
+
+    def keep(self, mask: Array) -> None:
+        """Leave out the rows where `mask` is false."""
+        if not mask.all():
+            rows = np.flatnonzero(mask)
+            for group in (self.columns, self.extras):
+                group.update({k: v[rows] for k, v in group.items() if v.ndim})
+            self.kept, self.n_rows = (rows if self.kept is None else self.kept[rows]), len(rows)
+
+    def missing(self, may_be_infinite: Iterable[str] = ()) -> dict[str, Array]:
+        """Return the rows with missing values, for each column that has any. Infinity raises."""
+        found, exempt = {}, {self.labels.get(key) for key in may_be_infinite}
+        for name, column in self._named():
+            missing, infinite = _faults(column)
+            if infinite is not None and name not in exempt and infinite.any():
+                raise ValueError(
+                    f"{name} is infinite in row {self.place(np.argmax(infinite))}. Correct the "
+                    "value, or make it NaN to have the row dropped."
+                )
+            if missing is not None and missing.any():
+                found[name] = np.broadcast_to(missing, self.n_rows)
+        return found
+
+    def drop_missing(self, policy: str, may_be_infinite: Iterable[str]) -> list[str]:
+        """Drop the rows with missing values, with a warning, or raise. Returns a note of it."""
+        found = self.missing(may_be_infinite)
+        if not found:
+            return []
+        mask = np.any(list(found.values()), 0)
+        where = listing(f"{name} ({rows.sum():,})" for name, rows in found.items())
+        if policy == "raise" or mask.all():
+            raise ValueError(
+                f"{mask.sum():,} of {self.n_rows:,} rows have missing values, in {where}; the first "
+                f"is row {self.place(mask.argmax())}."
+                + ' Fill them in, or pass missing="drop".'
+                * (not mask.all())
+            )
+        note = f"Dropped {mask.sum():,} of {self.n_rows:,} rows with missing values, in {where}."
+        warn(note)
+        self.keep(~mask)
+        return [note]
+
+    def numbers(self, key: str, valid: Any = None, needs: str = "") -> Array:
+        """Return an extra as floats, one a row or one for all, after checking it with `valid`."""
+        column, name = self.extras[key], self.labels[key]
+        name = key if name == key else f"{key} ({name})"
+        if not is_numeric(column):
+            raise ValueError(f"{name} must hold numbers, not text, categories or dates.")
+        column = np.atleast_1d(np.asarray(column, float))
+        bad = np.flatnonzero(~valid(column)) if valid else ()
+        if len(bad):
+            raise ValueError(
+                f"{name} must be {needs}, but row {self.place(bad[0])} has {column[bad[0]]:g}."
+            )
+        return np.broadcast_to(column, self.n_rows) if len(column) != self.n_rows else column
+
+    def spread(self, values: Array) -> Array:
+        """Return one entry for each row given, with NaN at those left out."""
+        if self.kept is None:
+            return values
+        whole = np.full((self.n_given, *values.shape[1:]), np.nan)
+        whole[self.kept] = values
+        return whole
+
+
+def _flattened(column: Any) -> Any:
+    return column[:, 0] if column.shape[1:] == (1,) else column
+
+
+def _faults(column: Any) -> tuple[Array | None, Array | None]:
+    """Return the rows that are missing and those that are infinite, or None if there are none."""
+    if sparse.issparse(column):
+        if np.isfinite(column.data.sum()):
+            return None, None
+        marks = [
+            sparse.csr_array((test(column.data), column.indices, column.indptr))
+            for test in (np.isnan, np.isinf)
+        ]
+        return marks[0].sum(1) > 0, marks[1].sum(1) > 0
+    if isinstance(column, pd.Categorical) or column.dtype.kind in "mM":
+        return pd.isna(column), None
+    if column.dtype.kind != "f" or _all_finite(column):
+        return None, None
+    axes = tuple(range(1, column.ndim))
+    return np.isnan(column).any(axes), np.isinf(column).any(axes)
+
+
+def _all_finite(array: Array) -> bool:
+    """Test by a sum, which reads the array once and allocates nothing of its size."""
+    with np.errstate(all="ignore"):
+        if array.ndim < 2:
+            return bool(np.isfinite(array.sum()))
+        ones = np.ones(array.shape[1], array.dtype)
+        sums = map_blocks(lambda rows: (array[rows] @ ones).sum(), row_slices(len(array), 2**16))
+        return bool(np.isfinite(sums).all())
