@@ -16,6 +16,8 @@ from mlmap.solvers.stochastic import descend
 from mlmap.solvers.strategy import WIDE, NotFinite, minimise, started, unit_of
 
 _ESCAPES = 6
+_RETRIES = (0.01, 0.03, 0.1, 0.1, 0.2, 0.3)  # how far each moves the start, as a share of its size
+_PATIENCE = 6000  # steps, after which there are no more retries
 
 
 class Outcome(NamedTuple):
@@ -84,19 +86,31 @@ def _from_one_start(problem: Problem, options: Options, progress: Progress) -> O
         return _by_proximal(problem, progress)
     objective, start, bold = problem.objective, problem.start, problem.nearly_convex
     best = _by_newton(problem, objective, start, progress, bold)
-    if best.verdict.status != "not_converged" and best.verdict.cause not in ("ridge", "flat"):
-        return best
-    kinked = _by_rounding(problem, best, progress)
-    if kinked is not None or best.verdict.status != "not_converged":
-        return kinked or best
-    # A start exactly on a special value, such as zero, can have misleading derivatives.
-    nudged = start + 1e-3 * signs(len(start)) / filled(best.peak, start)
-    try:
-        other = _by_newton(problem, objective, nudged, progress, not bold)
-    except NotFinite:
-        return best
-    # The higher point is kept, even with a worse verdict: a lower maximum would mislead.
-    return other if other.value <= best.value + 1e-6 else best
+    if best.verdict.cause in ("stalled", "ridge", "flat"):
+        best = _by_rounding(problem, best, progress) or best
+    # Where there can be several maxima, a plateau or a ridge is often just a wrong turn.
+    suspects = (
+        ("stalled",) if bold or objective.costly_curvature else ("stalled", "ridge", "flat", "edge")
+    )
+    random, scale = np.random.default_rng(0), filled(best.peak, start)
+    for attempt, spread in enumerate(_RETRIES[: 1 if len(suspects) == 1 else None]):
+        if best.verdict.cause not in suspects or progress.count > _PATIENCE:
+            break
+        # Exactly on a special value, such as zero, even the derivatives can mislead.
+        nudge = (spread * abs(start) + 1e-3 / scale) * random.uniform(-1, 1, len(start))
+        try:
+            other = _by_newton(
+                problem, objective, start + nudge, progress, not bold and attempt == 1
+            )
+        except NotFinite:
+            continue
+        # The higher point wins even with no verdict, as a lower maximum would mislead. A spike does not.
+        higher = other.value < best.value - 1e-6 and (
+            best.verdict.failed or other.verdict.cause != "spike"
+        )
+        if higher or (best.verdict.failed and other.value < best.value + 1e-6):
+            best = other
+    return best
 
 
 def _by_newton(

@@ -12,6 +12,7 @@ from mlmap.solvers.local import EPS, Solution, filled, is_quadratic, probe_lengt
 from mlmap.solvers.strategy import WIDE
 
 TOLERANCE = 1e-4  # standard errors between an accepted point and the optimum, at most
+_BLURRED = 0.3  # past this `blur`, a peak is narrower than floating point can resolve
 _MAX_DIAGNOSIS = 3000  # parameters, past which even a doubtful fit gets no dense Hessian
 
 STATUS = {
@@ -86,7 +87,7 @@ class _Case:
         objective, unit = self.objective, self.unit
         if not point.finite:
             return self.stalled(point._replace(hessian=None))
-        if geometry.blur(point) > 0.3:  # the peak is narrower than floating point can resolve
+        if geometry.blur(point) > _BLURRED:
             return self.spike(point)
         root = whiten(point.hessian)
         if root is not None:
@@ -141,7 +142,10 @@ class _Case:
     def spike(self, point: Point) -> Verdict:
         """Diagnose a likelihood that grows without limit: in every row, or only in some."""
         axes = geometry.spike_coordinates(self.objective, point, self.origin, self.unit)
-        if not len(axes):
+        onward = point.x.copy()
+        onward[axes] += 0.05 * (point.x - self.origin)[axes]
+        blocked = np.inf > self.objective.slope(onward).value > point.value + self.unit
+        if not len(axes) or (blocked and geometry.blur(point) <= _BLURRED):
             return self.stalled(point)
         backed = point.x.copy()
         backed[axes] = self.origin[axes]

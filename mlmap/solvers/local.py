@@ -100,9 +100,9 @@ def probe_lengths(slope: float, unit: float) -> list[float]:
     """Return the distances at which to test the model, given the largest remaining slope.
 
     If the model holds ten times further out than its own minimum, a strict minimum lies there
-    (Kantorovich). The short probe suits a sharply bent objective and the long one a noisy one.
+    (Kantorovich). The short probe suits a sharply bent objective and the long ones a noisy one.
     """
-    lengths = [max(d * u, 20 * slope) for u in (unit**0.5, 1.0) for d in (1e-3, 5e-6, 1e-1)]
+    lengths = [max(d * u, 20 * slope) for u in (unit**0.5, 1.0) for d in (1e-3, 5e-6, 1e-1, 0.5)]
     return list(dict.fromkeys(lengths))
 
 

@@ -130,8 +130,25 @@ def _search(
             ratio = 1.0
         elif (noisy or lost) and (newton or decrement < 1e-6 * unit):
             return None, radius, False, noisy
+        elif ratio < 0.75 and trial.finite and not objective.costly_curvature:
+            trial = _corrected(objective, model, step, trial)
+            ratio = (point.value - trial.value) / promised
         if ratio > 1e-4 and trial.hessian is None:
             trial = objective.expand(x)
         radius = float(resized(radius, length, ratio if trial.finite else 0.0))
         if ratio > 1e-4 and trial.finite:
             return trial, radius, bool(newton), noisy
+
+
+def _corrected(objective: Objective, model: Model, step: Array, trial: Point) -> Point:
+    """Pull a step back to the floor of a curved valley, which it left along the tangent."""
+    forecast, reach = model.slopes + model.values * step, np.linalg.norm(step)
+    shift = max(-(forecast @ step) / reach**2, 0.0)
+    for _ in range(2):
+        move = (forecast - trial.gradient @ model.directions) / (abs(model.values) + shift)
+        move = np.where(abs(move) < reach / 2, move, 0.0)
+        other = objective.expand(trial.x + model.directions @ move)
+        if not (other.finite and other.value < trial.value):
+            break
+        trial = other
+    return trial
