@@ -1,4 +1,4 @@
-"""Open a saved fit."""
+"""Open a saved fit or model."""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +20,8 @@ def load(
     """Open a file written by ``save``. Loading runs no code from the file.
 
     The fit has its estimates, default covariance and verdict, and predicts. What needs the
-    training rows, such as a profile or another kind of covariance, raises.
+    training rows, such as a profile or another kind of covariance, raises. A model from
+    `mlmap.models` comes back as its own class.
 
     Parameters
     ----------
@@ -28,7 +29,7 @@ def load(
     family : Family, optional
         Your own family again, if the fit had one and is to predict.
     function : callable, optional
-        The mean function of `fit_curve` again, likewise.
+        The mean function of `fit_curve` again, likewise, or the energy of an `EnergyModel`.
 
     Raises
     ------
@@ -50,7 +51,12 @@ def load(
             "family must be an mlmap.Family, and function the mean function of fit_curve."
         )
     state = archive.read(path)
+    from mlmap import models  # on demand, to keep importing mlmap quick
+
+    kinds = _KINDS | {name: getattr(models, name) for name in models.__all__}
     try:
-        return _KINDS[state["kind"]]._restored(state, family=family, function=function)
+        return kinds[state["kind"]]._restored(state, family=family, function=function)
+    except models.base.NeedsCode as error:
+        raise ValueError(str(error)) from None
     except (KeyError, TypeError, ValueError, IndexError, AttributeError, SyntaxError) as error:
         raise archive.damaged(path, error) from error
