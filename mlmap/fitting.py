@@ -104,7 +104,7 @@ def fit(
     likelihood.check_indices(layout.start)
     assignment = assigned(log_prior, layout)
     problem = with_log_prior(Problem(layout, likelihood, layout.start), log_prior)
-    assignment, notes = settled(problem, assignment, options)
+    assignment, scale = settled(problem, assignment, options)
 
     def rebuild() -> Problem:
         again = likelihood_of(log_likelihood, layout, data, likelihood.weights)
@@ -120,7 +120,7 @@ def fit(
     solved = Solved(problem, outcome, column)
     read = [array for array in likelihood.arrays if array is not None and array.ndim]
     rows = row_key(read, None, likelihood.weights)
-    record = solved.record(nobs or likelihood.total_weight, history, notes=notes, rows=rows)
+    record = solved.record(nobs or likelihood.total_weight, history, prior_scale=scale, rows=rows)
     return delivered(Fit(record, solved), options)
 
 
@@ -247,14 +247,12 @@ def _jeffreys(layout: Layout, likelihood: Any) -> FunctionLikelihood:
     )
 
 
-def settled(
-    problem: Problem, assignment: Assignment, options: Options
-) -> tuple[Assignment, list[str]]:
-    """Return the priors with any scale left to the evidence chosen, and a note if one was."""
+def settled(problem: Problem, assignment: Assignment, options: Options) -> tuple[Assignment, float | None]:
+    """Return the priors with any scale that was left to the evidence chosen, and that scale."""
     if not any(prior.is_open for prior, _ in assignment):
-        return assignment, []
+        return assignment, None
     scale = best_scale(problem, assignment, options.progress)
-    return at_scale(assignment, scale), [f"Prior scale {scale:.6g}, chosen by evidence."]
+    return at_scale(assignment, scale), scale
 
 
 def solve(problem: Problem, options: Options) -> tuple[Outcome, list[float]]:

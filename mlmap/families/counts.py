@@ -42,7 +42,7 @@ binomial = Family(
     support="count",
     start=_share,
     mean=lambda mean: mean,
-    distribution=lambda stats, mean, trials: stats.binom(trials, mean),
+    distribution=lambda stats, mean, trials: stats.binom(trials.astype(int), mean),
     linear_score=True,
 )
 

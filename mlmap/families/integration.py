@@ -20,8 +20,8 @@ LogDensity = Callable[[Any], Any]
 FEW_TERMS = 100  # a sum this short starts from zero, without looking for the peak
 
 # The exp-sinh rule on (0, ∞), which copes with anything from Gaussian to Cauchy tails.
-_STEP = 1 / 10
-_GRID = np.arange(-3.7, 3.9, _STEP)
+_STEP = 1 / 13
+_GRID = np.arange(-3.55, 3.6, _STEP)
 _NODES = np.exp(np.pi / 2 * np.sinh(_GRID))
 _LOG_WEIGHTS = np.log(_STEP * np.pi / 2 * np.cosh(_GRID) * _NODES)
 

@@ -12,6 +12,7 @@ from mlmap.inference.sandwich import cluster_codes
 from mlmap.inference.search import search
 from mlmap.inference.solved import Solved
 from mlmap.objective.base import Array
+from mlmap.randomness import generator
 from mlmap.solvers.progress import Progress
 
 
@@ -20,7 +21,7 @@ def bootstrap(solved: Solved, draws: int, seed: int, cluster: Any, show: bool | 
     if not isinstance(draws, numbers.Integral) or draws < 2:
         raise ValueError(f"draws is {draws!r}, expected a whole number of 2 or more.")
     problem, layout = solved.problem, solved.layout
-    likelihood, random = problem.likelihood, np.random.default_rng(seed)
+    likelihood, random = problem.likelihood, generator(seed)
     if likelihood.n_rows is None:
         raise ValueError(
             "The bootstrap needs one log-density a row, but the function returns a total."

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from mlmap.objective.base import Array, Objective, Point, unit_columns
+from mlmap.randomness import generator
 from mlmap.solvers.conjugate import conjugate_gradients
 from mlmap.solvers.local import (
     DEAD,
@@ -32,15 +33,18 @@ class Split(NamedTuple):
     travel: Array  # the part of the solver's journey that lay along the loose directions
 
 
-def decrement(objective: Objective, point: Point) -> tuple[float, float]:
-    """Return the Newton decrement, in standard errors, and how much of it rounding explains."""
+def jitter(objective: Objective, point: Point) -> Array:
+    """Return, one a row, a few changes in the gradient that have no more cause than rounding."""
+    nudges = np.outer([3, -5, 8, -13], np.spacing(point.x) * signs(len(point.x)))
+    return np.nan_to_num([objective.slope(point.x + n).gradient - point.gradient for n in nudges])
+
+
+def yardsticks(objective: Objective, point: Point) -> Array:
+    """Return one standard error along every direction that has any curvature or slope."""
     scale = filled(scales(point.hessian), point.x)
     values, directions = spectrum(objective, point, scale)
     live = ~dead(values, point.gradient @ directions, point, scale)
-    basis = directions[:, live] / np.sqrt(np.maximum(abs(values[live]), 1e-300))
-    nudged = objective.slope(point.x + 4 * np.spacing(point.x) * signs(len(scale)))
-    noise = np.linalg.norm((nudged.gradient - point.gradient) @ basis)
-    return float(np.linalg.norm(point.gradient @ basis)), float(np.nan_to_num(noise))
+    return directions[:, live] / np.sqrt(np.maximum(abs(values[live]), 1e-300))
 
 
 def by_rank(objective: Objective, point: Point) -> tuple[Array, Array]:
@@ -54,7 +58,7 @@ def by_rank(objective: Objective, point: Point) -> tuple[Array, Array]:
 
 
 def split(
-    objective: Objective, point: Point, origin: Array, peak: Array, unit: float, noise: float
+    objective: Objective, point: Point, origin: Array, peak: Array, unit: float, noise: Array
 ) -> Split:
     """Sort the directions at a stationary point.
 
@@ -69,9 +73,7 @@ def split(
         if not len(among):
             return []
         columns = basis[:, among]
-        lengths = probe_lengths(abs(point.gradient @ columns).max(), unit) + [20 * noise] * (
-            noise > 1e-4
-        )
+        lengths = probe_lengths(abs(np.vstack([point.gradient, noise]) @ columns).max(), unit)
         if is_quadratic(objective, point, columns, lengths, model(columns)):
             return []
         halves = np.array_split(among, 2)
@@ -118,7 +120,7 @@ def split_wide(
     )
     if not 2 * newton.gain <= tolerance**2:
         return False
-    move = signs(objective.size) * np.random.default_rng(0).choice([-1.0, 1.0], objective.size)
+    move = signs(objective.size) * generator(0).choice([-1.0, 1.0], objective.size)
     answer = conjugate_gradients(curvature, scale, -move, 0.01)
     loose, axes = answer.residual, np.zeros(0, int)
     if answer.solved:
@@ -137,7 +139,7 @@ def split_wide(
     )
 
 
-Shape = Literal["level", "one_sided", "flat_bottomed", "downhill"]
+Shape = Literal["level", "one_sided", "plateau", "flat_bottomed", "downhill"]
 
 
 def explore(
@@ -145,30 +147,31 @@ def explore(
 ) -> tuple[Shape, Array]:
     """Walk along the loose directions and report what the objective does, and where.
 
-    The way back is tried first. Further out a likelihood is often only rounding noise.
+    The way back is tried first: further out a likelihood is often only rounding noise. A wall
+    that the solver did not come down makes this a plateau, with perhaps a dip at the wall's foot.
     """
     scale = filled(peak, point.x)
     lengths = np.linalg.norm(parts.loose * scale[:, None], axis=0)
     anywhere = parts.loose @ (signs(len(lengths)) / lengths)
-    for direction in (-parts.travel, anywhere, -anywhere):
+    for k, direction in enumerate((-parts.travel, anywhere, -anywhere)):
         shape, where = _walk(objective, point, parts.regular, direction, unit)
         if shape != "level":
-            return shape, where
+            return "plateau" if shape == "one_sided" and k else shape, where
     return "level", point.x
 
 
 def _walk(
     objective: Objective, point: Point, regular: Array, direction: Array, unit: float
 ) -> tuple[Shape, Array]:
-    noise = 1e-7 * unit + 1e3 * EPS * abs(point.value)
-    wall = max(1e-3 * unit, 100 * noise)
+    noise = 1e-5 * unit + 1e3 * EPS * abs(point.value)
+    wall = 100 * noise
 
     def rise(x: Array) -> float:
         value = objective.slope(x).value
         return value - point.value if np.isfinite(value) else np.inf
 
     low, high, step = 0.0, np.inf, 1.0
-    for _ in range(70):  # stride out until there is a wall, then close in on its foot
+    for _ in range(100):  # stride out until there is a wall, then close in on its foot
         x = point.x + step * direction
         height = rise(x)
         if height < -noise:
@@ -180,14 +183,17 @@ def _walk(
             return "level", x
         step = 30 * step if high == np.inf else (low + high) / 2
     else:
-        return "one_sided", x
+        return "one_sided", point.x + low * direction
     relaxed = x
     for _ in range(4):  # a ridge may bend away from a straight walk
         relaxed = relaxed - regular @ (objective.slope(relaxed).gradient @ regular)
     if rise(relaxed) < 0.2 * height:
         return ("downhill" if rise(relaxed) < -noise else "level"), relaxed
-    mirrored = abs(rise(point.x - step * direction) - height) < 0.3 * height
-    return ("flat_bottomed" if mirrored else "one_sided"), x
+    if abs(rise(point.x - step * direction) - height) < 0.3 * height:
+        return "flat_bottomed", x
+    # A step that leapt onto a plateau may have cleared a dip, which is then at the wall's foot.
+    falls = point.gradient @ direction < 0 and direction @ objective.curvature(point.x).times(direction[:, None])[:, 0] < 0
+    return "plateau" if falls else "one_sided", x
 
 
 def blur(point: Point) -> float:

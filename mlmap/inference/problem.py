@@ -45,6 +45,8 @@ class Problem:
     priors: list[Objective] = field(default_factory=list)
     lasso: Lasso | None = None
     nearly_convex: bool = False
+    kinked: bool = False  # whether the optimum is known to lie on kinks
+    warm: bool = False  # whether the start is nearer the optimum than a subsample's fit would be
     scale: Array | None = None  # the size of each coordinate's effect, for first-order solvers
     # Builds the problem again from the user's own objects, to see whether they have changed.
     rebuild: "Callable[[], Problem] | None" = None
@@ -62,8 +64,12 @@ class Problem:
         sharp = self.lasso.value(x) if self.lasso else 0.0
         return -sharp - sum(prior.slope(x).value for prior in self.priors)
 
+    def value(self, x: Array) -> float:
+        """Return the negative log-posterior."""
+        return self.likelihood.slope(x).value - self.log_prior(x)
+
     def reweighted(self, weights: Array, start: Array) -> "Problem":
-        return replace(self, likelihood=self.likelihood.reweighted(weights), start=start)
+        return replace(self, likelihood=self.likelihood.reweighted(weights), start=start, warm=True)
 
     def explain_start(self) -> ValueError:
         """Return an error that says what is not finite at the start."""

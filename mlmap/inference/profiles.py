@@ -88,13 +88,13 @@ class Profile:
         stiffness = _STIFFNESS / self.error**2
         spring = Spring(self.quantity, value + slope / stiffness, stiffness)
         problem = self.solved.problem
-        pulled = replace(problem, priors=[*problem.priors, spring], start=start, nearly_convex=True)
+        pulled = replace(problem, priors=[*problem.priors, spring], start=start, nearly_convex=True, warm=True)
         outcome = search(pulled, Options(), Progress(False))
         self.progress.step()
         if outcome.verdict.status == "not_converged":
             return None
         reached = self.quantity.slope(outcome.x).value
-        fall = outcome.value - spring.slope(outcome.x).value - self.solved.outcome.value
+        fall = problem.value(outcome.x) - self.solved.outcome.value
         if fall < -1e-3:
             raise ValueError(
                 f"Profiling found a log-posterior higher by {-fall:.3g}, so this fit is only a "
@@ -140,7 +140,8 @@ class Profile:
         """Whether the profile has stopped falling, or the quantity has met the end of its range."""
         settled = rest.fall - inner.fall < 1e-6 and distance > 20 * self.error
         on_plateau = bool(self.open_sides) and distance < 1e3 * self.error
-        return (settled and not on_plateau) or reached > 1e8 * self.error
+        cornered = reached < distance / 2 and abs(rest.value - inner.value) < 1e-6 * self.error
+        return cornered or (settled and not on_plateau) or reached > 1e8 * self.error
 
     def span(self, count: int) -> Array:
         """Return evenly spaced values that cover three standard deviations on each side."""

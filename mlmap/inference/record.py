@@ -41,6 +41,7 @@ class Record:
     n_params: int
     history: Array
     device: str = "cpu"
+    prior_scale: float | None = None
     notes: list[str] = field(default_factory=list)
     rows: dict[str, Any] = field(default_factory=dict)  # see `row_key`
     errors: Errors | None = None  # None until computed, in a large fit

@@ -20,6 +20,7 @@ from mlmap.inference.verdict import FAILURES
 from mlmap.objective.base import MAX_DENSE, Array, Objective, require_dense
 from mlmap.objective.constraints import from_line, to_line
 from mlmap.objective.parameters import Shape
+from mlmap.randomness import generator
 from mlmap.solvers.progress import Progress
 
 METHODS = ("wald", "profile", "bootstrap")
@@ -70,6 +71,7 @@ class Fit:
     nobs = _recorded("nobs", "The number of rows, or the sum of their weights; None if unknown.")
     n_params = _recorded("n_params", "The number of free, identified values.")
     history = _recorded("history", "The log-posterior after each step of the solver.")
+    prior_scale = _recorded("prior_scale", "The scale that the evidence chose, if it was asked to.")
     device = _recorded("device", "Where the fit ran.")
 
     @property
@@ -301,7 +303,7 @@ class Fit:
         """
         solved, record = self._rows("sample"), self._record
         root = solved.default_root()[0]
-        free = solved.x + np.random.default_rng(seed).standard_normal((n, root.shape[1])) @ root.T
+        free = solved.x + generator(seed).standard_normal((n, root.shape[1])) @ root.T
         with jax.enable_x64(True):
             values = np.array(jax.vmap(solved.layout.flat)(free))
         values[:, record.unknown] = np.nan

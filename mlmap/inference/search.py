@@ -9,6 +9,7 @@ from mlmap.inference.problem import Options, Problem
 from mlmap.inference.verdict import Verdict, judge
 from mlmap.objective.base import Array, Objective, Point, Sum
 from mlmap.objective.workers import serial_blas
+from mlmap.randomness import generator
 from mlmap.solvers.local import Solution, filled, scales, signs
 from mlmap.solvers.progress import Progress
 from mlmap.solvers.proximal import proximal_newton
@@ -16,7 +17,9 @@ from mlmap.solvers.stochastic import descend
 from mlmap.solvers.strategy import WIDE, NotFinite, minimise, started, unit_of
 
 _ESCAPES = 6
+_STUCK = ("stalled", "ridge", "flat")  # what an optimum on a kink can look like
 _RETRIES = (0.01, 0.03, 0.1, 0.1, 0.2, 0.3)  # how far each moves the start, as a share of its size
+_LONG_PATH = 20  # steps
 _PATIENCE = 6000  # steps, after which there are no more retries
 
 
@@ -39,7 +42,7 @@ def search(problem: Problem, options: Options, progress: Progress) -> Outcome:
             best = _from_one_start(problem, options, progress)
         except NotFinite:
             raise problem.explain_start() from None
-        random, first = np.random.default_rng(options.seed), best
+        random, first = generator(options.seed), best
         for attempt in range(1, options.starts):
             best = _better(
                 best, _from_elsewhere(problem, options, progress, first, random, attempt)
@@ -84,85 +87,90 @@ def _from_one_start(problem: Problem, options: Options, progress: Progress) -> O
         return _by_optimiser(problem, options, progress)
     if problem.lasso is not None:
         return _by_proximal(problem, progress)
-    objective, start, bold = problem.objective, problem.start, problem.nearly_convex
-    best = _by_newton(problem, objective, start, progress, bold)
-    if best.verdict.cause in ("stalled", "ridge", "flat"):
-        best = _by_rounding(problem, best, progress) or best
-    # Where there can be several maxima, a plateau or a ridge is often just a wrong turn.
-    suspects = (
-        ("stalled",) if bold or objective.costly_curvature else ("stalled", "ridge", "flat", "edge")
-    )
-    random, scale = np.random.default_rng(0), filled(best.peak, start)
-    for attempt, spread in enumerate(_RETRIES[: 1 if len(suspects) == 1 else None]):
-        if best.verdict.cause not in suspects or progress.count > _PATIENCE:
+    start, bold = problem.start, problem.nearly_convex
+    best = _by_rounding(problem, start, np.zeros(len(start)), progress) if problem.kinked else None
+    best = best or _by_newton(problem, progress, bold)
+    if best.verdict.cause in _STUCK and not problem.kinked:
+        rounded = _by_rounding(problem, best.x, best.peak, progress)
+        best = rounded if rounded and rounded.value < best.value + 1e-7 * (1 + abs(best.value)) else best
+    return _second_opinions(problem, best, progress)
+
+
+def _second_opinions(problem: Problem, best: Outcome, progress: Progress) -> Outcome:
+    """Search again from nearby, where the first search may have taken a wrong turn.
+
+    With several maxima, a plateau or a ridge is often just that, and so is the end of a long
+    path. Then a small problem is tried until one answer has come up twice.
+    """
+    start, bold, rows = problem.start, problem.nearly_convex, problem.likelihood.n_rows or 0
+    thorough = not (bold or best.kinked or problem.objective.costly_curvature or len(start) > WIDE)
+    suspects = (*_STUCK, "edge") if thorough else ("stalled",)
+    unconfirmed = thorough and len(progress.history) > _LONG_PATH and rows * len(start) < 1e5
+    random, scale = generator(), filled(best.peak, start)
+    for attempt, spread in enumerate(_RETRIES if thorough else _RETRIES[:1]):
+        doubtful = best.verdict.cause in suspects or (unconfirmed and best.verdict.cause == "converged")
+        if not doubtful or progress.count > _PATIENCE:
             break
         # Exactly on a special value, such as zero, even the derivatives can mislead.
-        nudge = (spread * abs(start) + 1e-3 / scale) * random.uniform(-1, 1, len(start))
+        nudge = np.minimum(1e-3 / scale, 1e-2 * (1 + abs(start))) + spread * abs(start)
+        nudged = replace(problem, start=start + nudge * random.uniform(-1, 1, len(start)))
         try:
-            other = _by_newton(
-                problem, objective, start + nudge, progress, not bold and attempt == 1
-            )
+            other = _by_newton(nudged, progress, bold=not bold and attempt == 1)
         except NotFinite:
             continue
-        # The higher point wins even with no verdict, as a lower maximum would mislead. A spike does not.
-        higher = other.value < best.value - 1e-6 and (
-            best.verdict.failed or other.verdict.cause != "spike"
-        )
-        if higher or (best.verdict.failed and other.value < best.value + 1e-6):
-            best = other
+        gain = best.value - other.value
+        if best.verdict.cause == "converged":  # only a clearly higher maximum displaces a maximum
+            unconfirmed = abs(gain) > 0.1
+            best = other if gain > 0.1 and other.verdict.cause == "converged" else best
+        elif (gain > 1e-4 and other.verdict.cause != "spike") or (best.verdict.failed and gain > -1e-6):
+            best = other  # even if it is no maximum: a lower one would mislead
     return best
 
 
-def _by_newton(
-    problem: Problem, objective: Objective, x: Array, progress: Progress, bold: bool
-) -> Outcome:
-    """Minimise, and go on from any lower point that the verdict finds."""
+def _by_newton(problem: Problem, progress: Progress, bold: bool) -> Outcome:
+    """Minimise, and go on from any better place that the verdict finds."""
+    objective, x, explored = problem.objective, problem.start, False
     unit, peak, value = None, np.zeros(len(x)), np.inf
-    for _ in range(_ESCAPES):
+    for attempt in range(_ESCAPES):
         before = progress.count
-        solution, unit = minimise(objective, x, progress, bold, unit)
-        peak = np.maximum(peak, solution.peak)
+        solution, unit = minimise(objective, x, progress, bold, unit, problem.warm or attempt > 0)
+        peak, point = np.maximum(peak, solution.peak), solution.point
         verdict = judge(problem, objective, solution._replace(peak=peak), unit)
-        point, improved = solution.point, solution.point.value < value - 1e-6 * unit
-        # A fresh scale frees a search that an early, steep region has left too cautious.
-        restart = verdict.cause == "stalled" and improved and progress.count - before < 1000
-        if verdict.better is None and not restart:
+        improved, value = point.value < value - 1e-6 * unit, point.value
+        if verdict.better is not None and (improved or not explored):
+            x, problem, explored = verdict.better, replace(problem, start=verdict.better), True
+        elif verdict.cause == "stalled" and improved and progress.count - before < 1000:
+            x = point.x  # a fresh scale frees a search that a steep region has left too cautious
+        else:
             break
-        x, value = point.x if verdict.better is None else verdict.better, point.value
     return Outcome(point.x, point.value, verdict, solution.witness or point, peak)
 
 
-def _by_rounding(problem: Problem, stuck: Outcome, progress: Progress) -> Outcome | None:
+def _by_rounding(problem: Problem, x: Array, peak: Array, progress: Progress) -> Outcome | None:
     """Follow the optimum of the objective with rounded kinks as they sharpen, if it has any."""
-    away = stuck.x + signs(len(stuck.x)) / filled(stuck.peak, stuck.x)
-    rounded = problem.objective.smoothed([stuck.x, problem.start, away])
+    away = x + signs(len(x)) / filled(peak, x) * peak.any()
+    rounded = problem.objective.smoothed([x, problem.start, away])
     if rounded is None:
         return None
-    x, trend, verdict = stuck.x, 0.0, stuck.verdict
+    trend = np.zeros(len(x))
     for digits in range(1, 12):
         objective = rounded(10.0**-digits)
         # The optimum moves in proportion to the width, which gives an excellent start.
         guess = x + trend / 10
         guess = guess if objective.slope(guess).value <= objective.slope(x).value else x
         try:
-            solution, unit = minimise(objective, guess, progress, True)
+            solution, unit = minimise(objective, guess, progress, True, warm=digits > 1)
         except NotFinite:
             return None
         x, trend = solution.point.x, (solution.point.x - x) * (digits > 1)
         if digits == 4:  # sharp enough to have the optimum's shape, round enough to probe
             verdict = judge(problem, objective, solution, unit)
-            if verdict.failed:
-                break
+            if verdict.status == "not_converged":
+                return None
+    sharp, round_ = (o.curvature(x).diagonal() for o in (problem.objective, objective))
+    on_kink = bool((abs(round_) > 1e3 * abs(sharp)).any())  # else the curvature stands as it is
     point = problem.objective.slope(x)
-    if verdict.status == "not_converged" or point.value > stuck.value + 1e-7 * (
-        1 + abs(stuck.value)
-    ):
-        return None
-    # A kink that the optimum is not on leaves the curvature as it is.
-    on_kink = np.trace(objective.expand(x).hessian) > 1e3 * abs(
-        np.trace(problem.objective.expand(x).hessian)
-    )
-    return Outcome(x, point.value, verdict, point, solution.peak, kinked=bool(on_kink))
+    return Outcome(x, point.value, verdict, point, solution.peak, kinked=on_kink)
 
 
 def _by_proximal(problem: Problem, progress: Progress) -> Outcome:

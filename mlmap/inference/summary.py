@@ -54,6 +54,8 @@ def facts(record: "Record", aic: float, bic: float) -> str:
     parts.append(f"log-likelihood {record.log_likelihood:.7g}")
     if record.has_prior:
         parts.append(f"log-posterior {record.log_posterior:.7g}")
+    if record.prior_scale is not None:
+        parts.append(f"prior scale {record.prior_scale:.6g} by evidence")
     parts += [
         f"{name} {value:.7g}" for name, value in (("AIC", aic), ("BIC", bic)) if value == value
     ]

@@ -8,8 +8,9 @@ import numpy as np
 from mlmap.inference import geometry
 from mlmap.inference.problem import Problem
 from mlmap.objective.base import Array, Held, Objective, Point
-from mlmap.solvers.local import EPS, Solution, filled, is_quadratic, probe_lengths, scales, whiten
+from mlmap.solvers.local import Solution, filled, is_quadratic, probe_lengths, scales, whiten
 from mlmap.solvers.strategy import WIDE
+from mlmap.solvers.trust_region import DIVERGED
 
 TOLERANCE = 1e-4  # standard errors between an accepted point and the optimum, at most
 _BLURRED = 0.3  # past this `blur`, a peak is narrower than floating point can resolve
@@ -55,7 +56,10 @@ class Verdict:
 
 
 def judge(problem: Problem, objective: Objective, solution: Solution, unit: float) -> Verdict:
-    """Diagnose `solution`, a point of `objective`: the problem's own, or its active part."""
+    """Diagnose `solution`, a point of `objective` that a solver reached from the problem's start.
+
+    The objective is the problem's own, or its active part.
+    """
     point = solution.point
     if solution.witness is not None:
         return Verdict("converged")
@@ -93,21 +97,26 @@ class _Case:
         if root is not None:
             slopes = point.gradient @ root
             lengths = probe_lengths(abs(slopes).max(initial=0.0), unit)
-            close = np.linalg.norm(slopes) <= self.tolerance
+            close = np.linalg.norm(slopes) <= self.tolerance / 50
             if close and is_quadratic(objective, point, root, lengths):
                 return Verdict("converged", root)
-        distance, noise = geometry.decrement(objective, point)
+        noise = geometry.jitter(objective, point)
+
+        def is_level(basis: Array, tolerance: float) -> bool:
+            slope, *rounding = np.linalg.norm(np.vstack([point.gradient, noise]) @ basis, axis=1)
+            return bool(slope <= max(tolerance, 4 * max(rounding) * (max(rounding) < 100)))
+
         # Rounding in a likelihood can halt a runaway direction a little before its limit.
-        if not distance <= max(100 * self.tolerance, 4 * noise):
-            return self.spike(point) if self.has_diverged(point) else self.stalled(point)
+        yardsticks = geometry.yardsticks(objective, point)
+        if not is_level(yardsticks, 100 * self.tolerance):
+            steep = not is_level(yardsticks, 0.5 * unit**0.5)
+            return self.spike(point) if steep and self.has_diverged(point) else self.stalled(point)
         parts = geometry.split(objective, point, self.origin, self.peak, unit, noise)
-        if np.linalg.norm(point.gradient @ parts.regular) > max(self.tolerance, 4 * noise):
+        if not is_level(parts.regular, self.tolerance):
             return self.stalled(point)
-        return (
-            self.stationary(point, parts)
-            if parts.loose.size
-            else Verdict("converged", parts.regular)
-        )
+        if not parts.loose.size:
+            return Verdict("converged", parts.regular)
+        return self.stationary(point, parts)
 
     def stationary(self, point: Point, parts: geometry.Split) -> Verdict:
         """Tell apart the ways in which a point with no slope can fail to be a strict optimum."""
@@ -115,7 +124,7 @@ class _Case:
         root = parts.regular if point.hessian is not None else None
         if shape == "downhill":
             return Verdict("stalled", axes=parts.axes, better=where)
-        if shape != "one_sided":
+        if shape in ("level", "flat_bottomed"):
             cause = "ridge" if shape == "level" else "flat"
             return Verdict(cause, root, parts.loose, parts.loose, parts.axes)
         # The rest have no limit if nothing is left, or if every row is predicted with certainty.
@@ -124,28 +133,28 @@ class _Case:
         unlimited = (involved & ~self.problem.layout.constrained[self.free]).any()
         hopeless = unlimited and (certain or (root is not None and not root.size))
         cause = "separated" if hopeless else "edge"
-        return Verdict(cause, root, parts.loose, parts.loose[:, parts.null], parts.axes)
+        better = where if shape == "plateau" else None
+        return Verdict(cause, root, parts.loose, parts.loose[:, parts.null], parts.axes, better)
+
+    def far_gone(self, point: Point) -> Array:
+        """Return the coordinates that have run out of numbers, or up against their constraint."""
+        constrained = self.problem.layout.constrained[self.free]
+        return (abs(point.x) > DIVERGED) | (constrained & (abs(point.x - self.origin) > 25))
 
     def has_diverged(self, point: Point) -> bool:
-        """Whether the search ended because its numbers ran out of range or of digits."""
-        layout = self.problem.layout
-        values, (low, high) = layout.values(self.whole(point.x)), layout.bounds
-        limit = np.where(values - low < high - values, low, high)
-        touching = (
-            np.isfinite(limit) & (abs(values - limit) <= 1e3 * EPS * abs(limit)) & ~layout.held
-        )
-        return bool(
-            max(self.peak.max() ** 2, abs(values[~layout.held]).max(), -point.value) > 1e60
-            or touching.any()
-        )
+        blurred = np.linalg.norm(self.peak * np.spacing(point.x)) > _BLURRED
+        return bool(blurred or max(self.peak.max(), -point.value) > DIVERGED or self.far_gone(point).any())
 
     def spike(self, point: Point) -> Verdict:
         """Diagnose a likelihood that grows without limit: in every row, or only in some."""
+        if max(abs(point.x).max(), -point.value) > DIVERGED:
+            return Verdict("spike", axes=np.flatnonzero(abs(point.x) > 1e-3 * abs(point.x).max()))
         axes = geometry.spike_coordinates(self.objective, point, self.origin, self.unit)
         onward = point.x.copy()
         onward[axes] += 0.05 * (point.x - self.origin)[axes]
         blocked = np.inf > self.objective.slope(onward).value > point.value + self.unit
-        if not len(axes) or (blocked and geometry.blur(point) <= _BLURRED):
+        sharp = geometry.blur(point) > _BLURRED or self.far_gone(point)[axes].any()
+        if not len(axes) or (blocked and not sharp):
             return self.stalled(point)
         backed = point.x.copy()
         backed[axes] = self.origin[axes]
@@ -155,7 +164,7 @@ class _Case:
         )
         gains = gains if likelihood.weights is None else gains[likelihood.weights > 0]
         rest = np.setdiff1d(np.arange(len(point.x)), axes)
-        finite = abs(self.problem.layout.values(self.whole(point.x))).max() < 1e60
+        finite = abs(self.problem.layout.values(self.whole(point.x))).max() < DIVERGED
         if not (len(gains) > 1 and finite and (gains > 3).all()):
             return Verdict("spike", axes=axes)
         held = Held(self.objective, point.x, rest, np.zeros(len(rest)))

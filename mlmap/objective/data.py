@@ -152,6 +152,8 @@ class Dataset:
 
     def __init__(self, data: Any) -> None:
         self.omitted: dict[Any, str] = {}
+        if type(data) is dict:
+            data = self._without_text(data)
         tree = jax.tree.map(self._opened, data, is_leaf=_is_whole)
         flat, self.treedef = jax.tree.flatten_with_path(tree, is_leaf=_is_whole)
         self.index = require_same_index({f"data{keystr(path)}": leaf for path, leaf in flat})
@@ -160,6 +162,12 @@ class Dataset:
         self.arrays = [self.leaves[i] for i in self.places]
         self.names = [f"data{keystr(flat[i][0])}" for i in self.places]
         self.leaves = [None if is_numeric(leaf) else leaf for leaf in self.leaves]
+
+    def _without_text(self, data: dict[Any, Any]) -> dict[Any, Any]:
+        for name, column in data.items():
+            if (_is_whole(column) or getattr(column, "ndim", 0) == 1) and not isinstance(column, jax.Array):
+                self.omitted |= {name: "text or date"} if _numbers_or_none(column) is None else {}
+        return {name: column for name, column in data.items() if name not in self.omitted}
 
     def _opened(self, node: Any) -> Any:
         if not (is_frame(node) or getattr(getattr(node, "dtype", None), "names", None)):
@@ -198,7 +206,7 @@ class Dataset:
 
 
 def _numbers_or_none(column: Any) -> Any:
-    dtype = column.dtype
+    dtype: Any = getattr(column, "dtype", None)
     if isinstance(dtype, pd.StringDtype | pd.CategoricalDtype) or (
         isinstance(column, nw.Series) and not (dtype.is_numeric() or dtype == nw.Boolean)
     ):

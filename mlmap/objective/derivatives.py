@@ -90,7 +90,7 @@ class Derivatives:
         width = 1 if count == 1 and not self.cheap else self.width
         padded = np.zeros((-(-max(count, 1) // width) * width, self.size))
         padded[:count] = directions.T
-        return [self._call(function, x, block, c) for c in padded.reshape(-1, width, self.size)]
+        return [self._call(function, x, block, c) for c in np.split(padded, len(padded) // width)]
 
     def values(self, x: Array, block: Block) -> Array:
         return self._call(log_densities, x, block)

@@ -15,6 +15,7 @@ from mlmap.objective.derivatives import Block, Derivatives
 from mlmap.objective.inspection import index_out_of_range
 from mlmap.objective.program import Program
 from mlmap.objective.workers import fold_blocks, row_slices
+from mlmap.randomness import generator
 
 _BLOCK_BYTES = 4 * 2**20  # so that the gradient's second read of a block comes from cache
 _MAX_BLOCK = 16_384
@@ -176,7 +177,7 @@ class FunctionLikelihood(Likelihood):
         """Compare a random half of the rows, on their own, with their values in the whole."""
         if self.n_rows is None or not any(self.program.by_row):
             return False
-        random = np.random.default_rng(0)
+        random = generator(0)
         rows = random.permutation(self.length)[: max(1, min(self.length // 2, 1024))]
         try:
             traced = self.program.resized(len(rows))
@@ -227,7 +228,7 @@ def _differences(slope: Callable[[Array], Point], x: Array, directions: Array) -
 
 def _estimate_diagonal(times: Callable[[Array], Array], size: int) -> Array:
     """Return a stand-in for the diagonal: the scaling that gives the Hessian rows of unit norm."""
-    random, scale = np.random.default_rng(0), np.ones(size)
+    random, scale = generator(0), np.ones(size)
     for _ in range(4):
         probes = random.standard_normal((4, size)) / scale
         products = np.array([times(probe[:, None])[:, 0] for probe in probes]) / scale

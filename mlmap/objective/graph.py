@@ -5,6 +5,7 @@ it captured are lifted out and passed as arguments, so the graph's `key` says ex
 compiled code can be reused.
 """
 
+import gc
 import hashlib
 import threading
 import weakref
@@ -160,7 +161,7 @@ def flatten(jaxpr: Any) -> tuple[Graph, list[Any]]:
         def number(atom: Any) -> int:
             if not isinstance(atom, core.Literal):
                 return numbers[atom]
-            graph.literals[new(atom.aval)] = atom.val
+            graph.literals[new(atom.aval)] = np.array(atom.val, atom.aval.dtype)[()]
             return len(graph.avals) - 1
 
         for eqn in body.eqns:
@@ -190,6 +191,7 @@ def trace(function: Callable[..., Any], *arguments: Any) -> tuple[Graph, list[An
         # JAX remembers the float32 form of any NumPy array that earlier compiled code captured.
         del graph, constants
         jax.clear_caches()
+        gc.collect()
         graph, constants = attempt()
         _truly_single.update({id(source): source for source in _single_precision(constants)})
     return graph, [

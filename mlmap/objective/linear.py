@@ -249,6 +249,13 @@ class LinearLikelihood(Likelihood):
             return None
         return sample.reweighted(weights * (self.total_weight / weights.sum()))
 
+    def is_piecewise_linear(self, x: Array) -> bool:
+        """Whether the density has kinks, and no other curvature, in its first predictor."""
+        if not self.density.sites:
+            return False
+        block = self.take(slice(0, 64))
+        return bool((block._rows(block._loaded(), x, 2)[1 + self.density.n_slots] == 0).mean() > 0.3)
+
     def smoothed(self, points: Sequence[Array]) -> Callable[[float], Objective] | None:
         if not self.density.sites:
             return None

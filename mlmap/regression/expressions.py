@@ -16,6 +16,7 @@ import pandas as pd
 
 from mlmap.errors import listing
 
+QUOTED = re.compile(r"""'[^']*'|"[^"]*"|`([^`]*)`""")  # a name in backticks, outside any string
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -90,7 +91,7 @@ class Expression:
 
         if is_code:
             self.tree = ast.parse(
-                re.sub(r"""'[^']*'|"[^"]*"|`([^`]*)`""", alias, text), mode="eval"
+                QUOTED.sub(alias, text), mode="eval"
             ).body
         else:
             self.tree, self._quoted = ast.Name("_quoted"), {"_quoted": text}

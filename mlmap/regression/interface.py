@@ -158,10 +158,10 @@ def sample_of(formula: Any, data: Any, keywords: Keywords, intercept: bool) -> S
 def finish(model: Model, function: MeanFunction | None = None) -> RegressionFit:
     """Add the priors, solve, and return the result or raise."""
     options = model.options
-    assignment, notes = settled(model.problem, model.assignment(model.keywords.prior), options)
+    assignment, scale = settled(model.problem, model.assignment(model.keywords.prior), options)
     problem = with_priors(model.problem, assignment)
     outcome, history = solve(problem, options)
-    return delivered(result_of(model, problem, outcome, history, notes, function), options)
+    return delivered(result_of(model, problem, outcome, history, [], function, scale), options)
 
 
 def result_of(
@@ -171,6 +171,7 @@ def result_of(
     history: list[float],
     notes: list[str],
     function: MeanFunction | None = None,
+    prior_scale: float | None = None,
 ) -> RegressionFit:
     """Return the result for an outcome of the model's problem."""
     sample, observation, chi2 = model.sample, model.observation, None
@@ -189,5 +190,5 @@ def result_of(
                 f"χ² = {chi2:.6g} on {(problem.likelihood.total_weight or 0) - solved.n_coefficients:g} degrees of freedom."
             )
     rows = row_key([sample.columns["y"]], sample.table.kept, sample.weights)
-    record = solved.record(problem.likelihood.total_weight, history, notes=notes, rows=rows)
+    record = solved.record(problem.likelihood.total_weight, history, notes=notes, rows=rows, prior_scale=prior_scale)
     return RegressionFit(record, solved, function, chi2)

@@ -218,7 +218,9 @@ class Model:
         return LinearLikelihood(density, predictors, list(sample.columns.values()), sample.weights)
 
     def _problem(self) -> Problem:
-        problem = Problem(self.layout, self._likelihood(), self.layout.start, nearly_convex=True)
+        likelihood: Any = self._likelihood()
+        kinked = likelihood.is_piecewise_linear(self.layout.start)
+        problem = Problem(self.layout, likelihood, self.layout.start, nearly_convex=True, kinked=kinked)
         if self.options.solver is not None:  # first-order steps need columns of one size
             n = self.sample.table.n_rows
             sizes = [

@@ -106,60 +106,44 @@ class Observation:
     def _support(self) -> Support:
         return SUPPORTS[self.support or "real"]
 
-    def _tails(self, values: dict[str, Any], y: Any) -> tuple[Any, Any]:
+    def _tails(self, values: dict[str, Any], y: Any) -> Any:
         """Return ``log P(Y <= y)`` and ``log P(Y > y)``, for y inside the support or beyond it."""
         family, support = self.family, self._support
         under = y < support.low if support.discrete else y <= support.low
-        over = y >= support.high
-        inside = ~(under | over)
-        values, at = (
-            _only_if(inside, values),
-            jnp.where(inside, y, 0.0 if support.discrete else 0.5),
-        )
+        inside = ~under & (y < support.high)
+        used, at = _only_if(inside, values), jnp.where(inside, y, 0.0 if support.discrete else 0.5)
         if family.log_cdf and family.log_sf:
-            below, above = (family.call(f, values, at) for f in (family.log_cdf, family.log_sf))
+            tails = [family.call(f, used, at) for f in (family.log_cdf, family.log_sf)]
         else:
-            below, above = integration.log_tails(self._density(values), at, support, self.terms)
-        below = jnp.where(inside, below, jnp.where(under, -jnp.inf, 0.0))
-        return below, jnp.where(inside, above, jnp.where(under, 0.0, -jnp.inf))
-
-    def _between(self, values: dict[str, Any], low: Any, high: Any) -> Any:
-        """Return ``log P(low < Y <= high)``, where None is no limit."""
-
-        def tails(y: Any) -> tuple[Any, Any]:
-            below, above = self._tails(values, y)
-            if not self._support.atom:
-                return below, above
-            zero = self._density(values)(0.0 * jnp.ones(()))
-            return jnp.where(y == 0, zero, below), jnp.where(y == 0, log1mexp(zero), above)
-
-        if low is None or high is None:
-            return tails(high)[0] if low is None else tails(low)[1]
-        (low_below, low_above), (high_below, high_above) = tails(low), tails(high)
-        # Subtract in whichever tail is nearer, where the probabilities keep their digits.
-        left = high_below < low_above
-        outer, inner = (
-            jnp.where(left, high_below, low_above),
-            jnp.where(left, low_below, high_above),
-        )
-        return outer + log1mexp(jnp.maximum(inner - outer, -700.0))
+            tails = integration.log_tails(self._density(used), at, support, self.terms)
+        beyond = jnp.where(under == np.array([True, False]), -jnp.inf, 0.0)
+        if support.atom:
+            zero = self._density(values)(jnp.zeros(()))
+            beyond = jnp.where(y == 0, jnp.stack([zero, log1mexp(zero)]), beyond)
+        return jnp.where(inside, jnp.stack(tails), beyond)
 
     def log_density(self, predictors: Slots, shared: Slots, columns: Slots) -> Any:
         """Return the log-likelihood of the row."""
         values = self.values(predictors, shared, columns)
-        y, low, high = values["y"], values.get("low"), values.get("high")
+        y, side = values["y"], values.get("side")
         result = self._density(values)(y)
-        for side in self.sides:
-            chosen = values["side"] == side
-            limit = jnp.where(chosen, y - (self._support.discrete and side > 0), -side * jnp.inf)
-            ends = (limit, high) if side > 0 else (low, limit)
-            result = jnp.where(chosen, self._between(_only_if(chosen, values), *ends), result)
-        return result if low is None and high is None else result - self._between(values, low, high)
+        if self.is_plain:
+            return result
+        limits = {key: values[key] for key in ("low", "high") if key in values}
+        if side is not None:
+            limits["y"] = jnp.where(side == 0, jnp.inf, y - (self._support.discrete & (side > 0)))
+        # All limits go through one copy of the tails, which may be long to compile.
+        tails = dict(zip(limits, jax.vmap(self._tails, (None, 0))(values, jnp.stack([*limits.values()]))))
+        low, high = tails.get("low"), tails.get("high")
+        for way in self.sides:
+            ends = _only_if(side == way, (tails["y"], high) if way > 0 else (low, tails["y"]))
+            result = jnp.where(side == way, _between(*ends), result)
+        return result if low is None and high is None else result - _between(low, high)
 
     def cdf(self, predictors: Slots, shared: Slots, columns: Slots) -> Any:
         """Return ``P(Y <= y)``, before any censoring or truncation."""
         values = self.values(predictors, shared, columns)
-        return jnp.exp(self._between(values, None, values["y"]))
+        return jnp.exp(self._tails(values, values["y"])[0])
 
     def parameters(self, predictors: Slots, shared: Slots, columns: Slots) -> Any:
         """Return the family's parameters, none of which may be a vector."""
@@ -217,9 +201,19 @@ class Observation:
         return replace(self, columns=("y", *extra), sides=(), natural=True)
 
 
-def _only_if(condition: Any, values: dict[str, Any]) -> dict[str, Any]:
+def _between(low: Any, high: Any) -> Any:
+    """Return the log-probability between two limits, each given as its tails or as None."""
+    if low is None or high is None:
+        return high[0] if low is None else low[1]
+    # Subtract in whichever tail is nearer, where the probabilities keep their digits.
+    left = high[0] < low[1]
+    outer, inner = jnp.where(left, high[0], low[1]), jnp.where(left, low[0], high[1])
+    return outer + log1mexp(inner - outer)
+
+
+def _only_if(condition: Any, values: Any) -> Any:
     """Cut the derivatives of `values` where they go unused, so that no NaN comes back."""
-    return {k: jnp.where(condition, v, lax.stop_gradient(v)) for k, v in values.items()}
+    return jax.tree.map(lambda v: jnp.where(condition, v, lax.stop_gradient(v)), values)
 
 
 @lru_cache(maxsize=256)

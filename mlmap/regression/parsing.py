@@ -3,16 +3,19 @@
 import re
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import pandas as pd
 
 from mlmap.errors import warn
+from mlmap.regression.expressions import QUOTED
 
 FactorKey = tuple[str, bool]  # a factor's text, and whether it is an expression or just a name
 Term = tuple[FactorKey, ...]  # the intercept is the empty term
 Coding = tuple[tuple[FactorKey, bool], ...]  # factors, and whether each drops a level
 
+_MARK = "quoted_"
 _ALL_OTHERS = re.compile(r"(?<![\w.`])\.(?![\w.`])")
 
 
@@ -49,27 +52,42 @@ def _parse(formula: str, available: tuple[str, ...]) -> Parsed:
     from formulaic import Formula, SimpleFormula
     from formulaic.parser.algos.tokenize import tokenize
 
-    parsed: Any = Formula(formula, _context={"__formulaic_variables_available__": available})
+    # Formulaic mistakes a quoted name such as `class` or `log` for code, so it never sees one.
+    aliases: dict[str, str] = {}
+
+    def hide(name: str) -> str:
+        return aliases.setdefault(name, f"_{len(aliases)}_{_MARK}")
+
+    def alias(match: re.Match[str]) -> str:
+        return match[0] if match[1] is None else hide(match[1])
+
+    formula = QUOTED.sub(alias, formula)
+    others = [aliases.get(name, name) for name in available]
+    names = {hidden: name for name, hidden in aliases.items()}
+    parsed: Any = Formula(formula, _context={"__formulaic_variables_available__": others})
     left, right = (None, parsed) if isinstance(parsed, SimpleFormula) else (parsed.lhs, parsed.rhs)
     if not isinstance(right, SimpleFormula) or not isinstance(left, SimpleFormula | None):
         raise ValueError("It has several parts. Give further predictors in formulas=.")
-    responses = [_term(term) for term in left or ()]
+    responses = [_term(term, names) for term in left or ()]
     if len(responses) > 1 or any(len(term) != 1 for term in responses):
         raise ValueError("It needs one response on the left of ~.")
-    tokens = list(tokenize(formula))
-    collapsed = [
-        a.token for a, b in zip(tokens, tokens[1:]) if b.token in ("**", "^") and a.token != ")"
-    ]
-    return Parsed(
-        responses[0][0] if responses else None, tuple(map(_term, right)), tuple(collapsed)
-    )
+    tokens = [token.token for token in tokenize(formula)]
+    collapsed = [names.get(a, a) for a, b in pairwise(tokens) if b in ("**", "^") and a != ")"]
+    terms = tuple(_term(term, names) for term in right)
+    return Parsed(responses[0][0] if responses else None, terms, tuple(collapsed))
 
 
-def _term(term: Any) -> Term:
-    factors = [(factor.expr, factor.eval_method.value) for factor in term.factors]
-    if any(method == "literal" and text != "1" for text, method in factors):
-        raise ValueError(f"It has the constant in {term}. To scale a column, write I(2 * x).")
-    return tuple((text, method == "python") for text, method in factors if method != "literal")
+def _term(term: Any, names: dict[str, str]) -> Term:
+    factors = []
+    for factor in term.factors:
+        text, method = factor.expr, factor.eval_method.value
+        if method == "python":
+            factors.append((re.sub(rf"_\d+_{_MARK}", lambda m: f"`{names[m[0]]}`", text), True))
+        elif method == "lookup":
+            factors.append((names.get(text, text), False))
+        elif text != "1":
+            raise ValueError(f"It has the constant {text}. To scale a column, write I(2 * x).")
+    return tuple(factors)
 
 
 @lru_cache(maxsize=256)

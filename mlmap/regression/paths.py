@@ -15,6 +15,7 @@ from mlmap.inference.search import Outcome, search
 from mlmap.objective.base import Array
 from mlmap.priors import Laplace, Prior
 from mlmap.priors.terms import Assignment, with_priors
+from mlmap.randomness import generator
 from mlmap.regression.interface import result_of, sample_of
 from mlmap.regression.model import Model
 from mlmap.regression.result import RegressionFit
@@ -225,7 +226,7 @@ def _folds(model: Model, cv: Any, seed: int) -> Array:
     elif 2 <= cv <= table.n_rows:
         # Dealt out in order of the response, so that each fold gets its share of rare events.
         shuffled, folds = (
-            np.random.default_rng(seed).permutation(table.n_rows),
+            generator(seed).permutation(table.n_rows),
             np.empty(table.n_rows, int),
         )
         strata = model.sample.columns["y"][shuffled] * (model.spec.levels is not None)

@@ -9,6 +9,7 @@ from mlmap.errors import choose
 from mlmap.families.links import LINKS
 from mlmap.families.supports import SUPPORTS
 from mlmap.objective.base import Array
+from mlmap.randomness import generator
 from mlmap.regression import response
 from mlmap.regression.fitted import Fitted
 from mlmap.regression.observation import Observation
@@ -28,7 +29,7 @@ def residuals(fitted: Fitted, kind: str, seed: int) -> Array:
             f"{spec.family.name} has no {kind} residuals. Compare predict() with the responses."
         )
     if kind == "quantile":
-        return _quantile(fitted, np.random.default_rng(seed))
+        return _quantile(fitted, generator(seed))
     excess = y - fitted.mean()[0] * fitted.columns.get("trials", 1.0)
     if kind == "response":
         return excess

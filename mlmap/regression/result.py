@@ -13,6 +13,7 @@ from mlmap.inference import wald
 from mlmap.inference.record import Record
 from mlmap.inference.result import Fit
 from mlmap.objective.base import Array
+from mlmap.randomness import generator
 from mlmap.regression import margins, prediction, residuals
 from mlmap.regression.fitted import Fitted
 from mlmap.regression.mean_function import MeanFunction
@@ -197,7 +198,7 @@ class RegressionFit(Fit):
             zip(limit_keys("truncate"), truncate or ())
         )
         fitted, table = self._on(new_data, given, True)
-        y = table.spread(residuals.simulate(fitted, table, np.random.default_rng(seed)))
+        y = table.spread(residuals.simulate(fitted, table, generator(seed)))
         if self._levels is None:
             return y
         codes = np.nan_to_num(y, nan=-1).astype(int)

@@ -94,17 +94,16 @@ class Table:
         # Levels that a user declared as categories are never suspected of being spoilt numbers.
         self.declared = {
             k
-            for k, v in raw.items()
-            if str(getattr(v, "dtype", "")).lower().startswith(("categ", "enum"))
+            for k, v in (raw | given).items() if str(getattr(v, "dtype", "")).lower().startswith(("categ", "enum"))
         }
-        self.columns = {k: v if sparse.issparse(v) else as_column(v) for k, v in raw.items()}
+        self.columns = {k: v if sparse.issparse(v) else as_column([v] if isinstance(v, str) else v) for k, v in raw.items()}
         self.extras = {k: _flattened(as_column(v)) for k, v in given.items()}
         lengths = {k: v.shape[0] for k, v in self._named() if v.ndim}
-        self.n_rows = self.n_given = next(iter(lengths.values()), source.length)
-        if self.n_rows is None:
-            self.n_rows = self.n_given = max(
-                (len(source[name]) for name in source.names), default=0
-            )
+        if source.length is None and not lengths:  # only numbers were read, as in one new row
+            lengths = {name: np.size(source[name]) for name in source.names}
+        self.n_rows = self.n_given = next(iter(lengths.values()), source.length or 0)
+        for name, column in self.columns.items():
+            self.columns[name] = column if column.ndim else np.full(self.n_rows, column)
         self.kept: Array | None = None
         whole = isinstance(source.columns, MatrixColumns)
         for name, column in self._named():

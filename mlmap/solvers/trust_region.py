@@ -16,7 +16,10 @@ MAX_STEPS = 1500
 # A squared Newton decrement is twice the gain still to be had, in nats. Below CLOSE, one more
 # Newton step reaches rounding level; below EXACT there is no need of it.
 CLOSE, EXACT = 1e-12, 1e-19
-_OVERFLOW = 1e150
+_FADED = 1e-5
+# A value, a coordinate or its scale past this has run away, and soon its derivatives overflow.
+DIVERGED = 1e50
+_LEAP = 5.0  # times its size: the most that a cautious step moves a coordinate
 
 
 def descent(values: Any, slopes: Any, radius: Any, xp: Any = np) -> tuple[Any, Any]:
@@ -86,50 +89,53 @@ def trust_region(
 
     `unit` is a change in the objective that matters: one nat, unless the objective is smaller.
     """
-    peak, radius, noisy = scales(point.hessian), 0.0, False
+    peak, radius, last, fading = scales(point.hessian), 0.0, point, np.inf
     for _ in range(MAX_STEPS):
         scale = filled(peak, point.x)
+        if not bold:  # a coordinate that happens to have no effect here must not leap away
+            reach = radius or first_radius(point.x, scale, point.gradient, bold)
+            scale = np.clip(reach / (_LEAP * (1 + abs(point.x))), scale, 1e8 * scale)
         model = Model.at(objective, point, scale)
         decrement = model.decrement(point.gradient)
         if not len(model.values) or (decrement < enough * unit and model.values.min() > 0):
             break
+        # Where gains fade away, rounding takes over. Its false gains must not draw the search on.
+        if fading < _FADED * unit and not decrement < 0.7 * fading:
+            return Solution(last, peak)
         radius = radius or first_radius(point.x, scale, model.slopes, bold)
-        trial, radius, newton, noisy = _search(objective, point, model, radius, unit, noisy)
+        trial, radius, newton = _search(objective, point, model, radius, unit)
         if trial is None:
             break
+        last, fading = point, decrement if newton else np.inf
         point, peak = trial, np.maximum(peak, scales(trial.hessian))
         progress.step(point.value)
-        diverged = max(peak.max() ** 2, abs(point.x).max(), -point.value) > _OVERFLOW
-        if diverged or (newton and decrement < CLOSE * unit):
+        if max(peak.max(), abs(point.x).max(), -point.value) > DIVERGED or fading < CLOSE * unit:
             break
     return Solution(point, peak)
 
 
 def _search(
-    objective: Objective, point: Point, model: Model, radius: float, unit: float, noisy: bool
-) -> tuple[Point | None, float, bool, bool]:
-    """Shrink the radius until a step is good. Returns no point if none is."""
-    decrement = model.decrement(point.gradient)
+    objective: Objective, point: Point, model: Model, radius: float, unit: float
+) -> tuple[Point | None, float, bool]:
+    """Shrink the radius until a step is good, and say if it was Newton's. There may be none."""
+    decrement, rounding = model.decrement(point.gradient), 100 * EPS * abs(point.value)
     evaluate = objective.slope if objective.costly_curvature else objective.expand
     while True:
         step, newton = descent(model.values, model.slopes, radius)
         promised = -float(step @ (model.slopes + model.values * step / 2))
         x, length = point.x + model.directions @ step, float(np.linalg.norm(step))
         if not promised > EXACT * unit / 4 or np.array_equal(x, point.x):
-            return None, radius, False, noisy
+            return None, radius, False
         trial = evaluate(x)
         ratio = (point.value - trial.value) / promised if trial.finite else -np.inf
-        # Near the optimum, rounding in the value can hide a true gain or fake one. From then
-        # on the slope, which keeps more digits, judges each step.
-        lost = promised < 100 * EPS * abs(point.value)
-        noisy = noisy or bool(
-            trial.finite and decrement < 1e-6 * unit and abs(ratio - 1) > 0.9 and newton
-        )
-        calmer = trial.finite and model.decrement(trial.gradient) < 0.5 * decrement
-        if newton and calmer and max(decrement, trial.value - point.value) < 0.1 * unit:
+        # Near the optimum the value is all rounding, so the slope, with more digits, judges.
+        near = max(decrement, trial.value - point.value) < max(0.1 * unit, 10 * rounding)
+        if newton and near and trial.finite and model.decrement(trial.gradient) < 0.5 * decrement:
             ratio = 1.0
-        elif (noisy or lost) and (newton or decrement < 1e-6 * unit):
-            return None, radius, False, noisy
+        elif promised < rounding and (newton or decrement < _FADED * unit):
+            return None, radius, False
+        elif newton and trial.finite and decrement < 1e-6 * unit and abs(ratio - 1) > 0.9:
+            return None, radius, False
         elif ratio < 0.75 and trial.finite and not objective.costly_curvature:
             trial = _corrected(objective, model, step, trial)
             ratio = (point.value - trial.value) / promised
@@ -137,7 +143,7 @@ def _search(
             trial = objective.expand(x)
         radius = float(resized(radius, length, ratio if trial.finite else 0.0))
         if ratio > 1e-4 and trial.finite:
-            return trial, radius, bool(newton), noisy
+            return trial, radius, bool(newton)
 
 
 def _corrected(objective: Objective, model: Model, step: Array, trial: Point) -> Point:

@@ -1,0 +1,212 @@
+"""Precision, closures and compiled code: what JAX would get wrong, or do twice, if left alone."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.special
+import scipy.stats
+from hypothesis import given
+from hypothesis import strategies as st
+from jax.scipy.special import gammainc, gammaln
+from jax.scipy.stats import norm
+from numpy.testing import assert_allclose
+
+import mlmap
+from mlmap.objective import special
+
+Y = np.array([0.1, 0.2, 0.7])
+
+
+def location(m, y):
+    return norm.logpdf(y, m)
+
+
+def test_importing_starts_no_backend_and_fitting_changes_no_setting():
+    script = """
+import jax, mlmap
+from jax._src import xla_bridge
+before = dict(jax.config.values)
+assert not xla_bridge.backends_are_initialized()
+mlmap.regress([1, 2, 3], [1, 2, 4])
+assert dict(jax.config.values) == before and jax.numpy.ones(1).dtype == "float32"
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_float64_holds_on_other_threads_and_in_lazy_methods():
+    y = 1_700_000_001.0 + Y
+
+    def work(_):
+        return mlmap.fit(location, 1.7e9, y).derive(lambda m: m - 1_700_000_001).estimate.iloc[0]
+
+    with ThreadPoolExecutor(3) as pool:
+        assert_allclose(list(pool.map(work, range(3))), 1 / 3, atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.uint8, np.float32, jnp.int32, jnp.float32])
+def test_narrow_numbers_are_widened(dtype):
+    y = (
+        np.array([100, 101, 127], dtype)
+        if dtype.__module__ == "numpy"
+        else jnp.array([100, 101, 127], dtype)
+    )
+    fit = mlmap.fit(lambda m, y: location(m, gammaln(y * y)), jnp.zeros(()), y)
+    assert_allclose(
+        fit.params, scipy.special.gammaln(np.array([100, 101, 127]) ** 2).mean(), rtol=1e-14
+    )
+
+
+def test_truth_values_work_as_masks_and_as_numbers():
+    data = {"y": Y, "on": np.array([True, False, False])}
+    assert_allclose(
+        mlmap.fit(lambda m, d: location(m, jnp.where(~d["on"], d["y"], 0)), 0.0, data).params, 0.3
+    )
+    assert_allclose(
+        mlmap.fit(lambda m, d: location(m, d["on"].mean()), 0.0, data).params, 1 / 3, rtol=1e-14
+    )
+
+
+@pytest.mark.parametrize("use", ["data", "product", "asarray", "matmul"])
+def test_an_array_can_serve_both_precisions_in_either_order(use):
+    K = np.array([0.1, 0.2])
+    target = {
+        "data": lambda d: d,
+        "product": lambda _: jnp.ones(2) * K,
+        "asarray": lambda _: jnp.asarray(K),
+        "matmul": lambda _: K @ jnp.eye(2),
+    }[use]
+    singles = []
+    for _ in range(2):
+        fit = mlmap.fit(lambda m, d: location(m, target(d)), 0.0, K)
+        assert_allclose(fit.params, 0.15, rtol=1e-14)
+        singles.append(jax.jit(lambda v: v * K))
+        assert singles[-1](1.0).dtype == np.float32
+
+
+@pytest.mark.parametrize("way", ["number", "array", "inner jit", "loop", "custom rule"])
+def test_a_changed_closure_is_seen(way):
+    def fitted(value):
+        array = np.full(2, value)
+
+        @jax.custom_jvp
+        def flat(m):
+            return 0 * m
+
+        flat.defjvps(lambda tangent, _, m: tangent * (value - m))
+        functions = {
+            "number": lambda m: location(m, value),
+            "array": lambda m: location(m, array),
+            "inner jit": jax.jit(lambda m: location(m, array)),
+            "loop": lambda m: jax.lax.fori_loop(
+                0, 2, lambda _, s: s + location(m, array).sum(), 0.0
+            ),
+            "custom rule": flat,
+        }
+        return mlmap.fit(functions[way], value + 0.01).params
+
+    assert_allclose([fitted(1.0), fitted(2.0)], [1, 2])
+
+
+def test_an_edit_in_place_is_seen_by_the_next_fit_and_never_spoils_the_last():
+    captured, data = Y.copy(), Y.copy()
+
+    def log_likelihood(m, y):
+        return location(m, y + captured)
+
+    for array in (captured, data):
+        fit = mlmap.fit(log_likelihood, 0.0, data)
+        table = fit.table()
+        assert_allclose(fit.params, (captured + data).mean())
+        array[0] += 1
+        assert fit.table().equals(table)
+        with pytest.raises(ValueError, match="changed"):
+            fit.stderr("HC0")
+
+
+@pytest.fixture
+def compilations():
+    events = []
+
+    def listener(event, *_, **__):
+        if event.endswith("backend_compile_duration"):
+            events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listener)
+
+
+def test_nothing_is_compiled_twice(compilations, random):
+    def round_of_fits(n, p):
+        X, y = random.normal(size=(n, p)), random.poisson(2, n)
+        mlmap.regress(X, y, "poisson", prior=mlmap.priors.Normal(scale=p)).predict(
+            X[:p], "confidence"
+        )
+        mlmap.fit(lambda m, y: -jnp.logaddexp(y - m, m - y), 0.0, y[: 33 + p])
+
+    round_of_fits(50, 2)
+    assert compilations
+    compilations.clear()
+    round_of_fits(3000, 7)
+    round_of_fits(60_000, 3)
+    assert not compilations
+
+
+def test_one_based_codes_are_caught():
+    with pytest.raises(ValueError, match="index 3 of an array of length 3"):
+        mlmap.fit(lambda m, d: location(m[d["g"]], d["y"]), np.zeros(3), {"y": Y, "g": [1, 2, 3]})
+
+
+def test_a_missing_second_derivative_falls_back_to_differences_and_says_so():
+    def log_likelihood(k, y):  # one value below 1, the rest observed
+        return jnp.log(gammainc(k, 1.0)) + ((k - 1) * jnp.log(y) - y - gammaln(k)).sum()
+
+    y = np.array([2.0, 3.0, 1.5])
+    fit, h = mlmap.fit(log_likelihood, mlmap.positive(1.0), y), 1e-3
+    around = [
+        scipy.stats.gamma(k).logcdf(1) + scipy.stats.gamma(k).logpdf(y).sum()
+        for k in fit.params + h * np.arange(-1, 2)
+    ]
+    assert_allclose((around[2] - around[0]) / h, 0, atol=1e-5)
+    assert_allclose(fit.stderr(), h / np.sqrt(-np.diff(around, 2)[0]), rtol=1e-5)
+    assert "differences" in fit.summary()
+
+
+def test_a_custom_vjp_that_calls_itself():
+    @jax.custom_vjp
+    def square(m):
+        return m**2
+
+    square.defvjp(lambda m: (square(m), m), lambda m, g: (2 * m * g,))
+    fit = mlmap.fit(lambda m: -square(m - 1) / 2, 0.0)
+    assert_allclose([fit.params, fit.stderr()], 1, rtol=1e-7)
+
+
+def test_a_power_of_zero_has_a_usable_curvature():
+    x, y = np.array([0.0, 1, 2, 3, 4]), np.array([0.0, 2.1, 7.9, 18.2, 31.9])
+    fit = mlmap.fit_curve(lambda p, x: p[0] * x ** p[1], np.ones(2), x, y, fixed={"sigma": 1})
+    assert_allclose(
+        fit.table(),
+        mlmap.fit_curve(
+            lambda p, x: p[0] * x ** p[1], np.ones(2), x[1:], y[1:], fixed={"sigma": 1}
+        ).table(),
+        rtol=1e-5,
+    )
+
+
+@given(st.lists(st.floats(-300, 300), min_size=8, max_size=8))
+def test_special_functions_match_scipy(exponents):
+    x = np.concatenate([10.0 ** np.array(exponents), 10.0 ** (np.array(exponents) / 200)])
+    with jax.enable_x64(True):
+        assert_allclose(special.log(x), np.log(x), rtol=1e-15)
+        assert_allclose(special.log1p(x), np.log1p(x), rtol=1e-15)
+        assert_allclose(special.log_gamma(x), scipy.special.gammaln(x), rtol=1e-14, atol=1e-14)
+        assert_allclose(special.log_gamma_ratio(x[8:], 2.0), np.log1p(1 / x[8:]), atol=1e-14)
+        assert_allclose(
+            special.log(np.array([0, -1, np.inf, np.nan])), [-np.inf, np.nan, np.inf, np.nan]
+        )
