@@ -7,12 +7,12 @@ Chains are laid end to end in lanes of equal length, so there is next to no padd
 import heapq
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from mlmap.objective.base import Array
-from mlmap.objective.special import log
 
 _STEPS = 64  # at least, if there are tokens enough: longer lanes fill more evenly
 
@@ -50,8 +50,8 @@ class Lanes(NamedTuple):
 
 
 def _rounded(size: int) -> int:
-    """Round up to one of eight sizes in each doubling, so that compiled code is reused."""
-    unit = 1 << max(size.bit_length() - 4, 0)
+    """Round up to one of sixteen sizes in each doubling, so that compiled code is reused."""
+    unit = 1 << max(size.bit_length() - 5, 0)
     return -(-size // unit) * unit
 
 
@@ -63,16 +63,18 @@ def log_normalisers(scores: Any, transitions: Any, linked: Any) -> Any:
     """
     highest = lax.stop_gradient(transitions.max())
     moves = jnp.exp(transitions - highest)
+    tops = lax.stop_gradient(scores.max(-1))
 
+    @jax.checkpoint  # repeating a step is quicker than storing its parts
     def step(belief: Any, cell: Any) -> Any:
-        score, follows = cell
-        top = lax.stop_gradient(score.max(-1, keepdims=True))
-        mass = jnp.where(follows[:, None], belief @ moves, 1.0) * jnp.exp(score - top)
+        odds, follows = cell
+        mass = jnp.where(follows[:, None], belief @ moves, 1.0) * odds
         total = mass.sum(-1, keepdims=True)
-        return mass * (1 / total), (total[:, 0], top[:, 0])
+        return mass * (1 / total), total[:, 0]
 
-    totals, tops = lax.scan(step, jnp.ones(scores.shape[1:]), (scores, linked))[1]
-    return log(totals) + tops + linked * highest
+    cells = jnp.exp(scores - tops[..., None]), linked
+    totals = lax.scan(step, jnp.ones(scores.shape[1:]), cells)[1]
+    return jnp.log(totals) + tops + linked * highest
 
 
 def path_scores(scores: Any, transitions: Any, linked: Any, labels: Any) -> Any:

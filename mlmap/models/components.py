@@ -1,6 +1,7 @@
 """The kinds of component that a mixture can have: multivariate normals, or any family."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -22,6 +23,7 @@ from mlmap.objective.staging import evaluate, staged
 Metric = Callable[[Array, Array], Array]
 
 
+@dataclass(frozen=True)
 class Normals:
     """Normal components, each with a full covariance."""
 
@@ -39,7 +41,7 @@ class Normals:
         centre = lax.stop_gradient(params["mean"].mean(0))
         shifts = jnp.einsum("kij,kj->ki", inverses, params["mean"] - centre)
         whitened = jnp.einsum("kij,nj->kin", inverses, rows - centre) - shifts[..., None]
-        volumes = (log(jnp.diagonal(factors, axis1=1, axis2=2)) + HALF_LOG_2PI).sum(1)
+        volumes = (jnp.log(jnp.diagonal(factors, axis1=1, axis2=2)) + HALF_LOG_2PI).sum(1)
         return -(whitened**2).sum(1) / 2 - volumes[:, None]
 
     def start(self, groups: list[Array]) -> dict[str, Any]:
@@ -142,7 +144,9 @@ class Members:
         marked = {}
         for name, link in self.family.links.items():
             low, high = LINKS[link].bounds
-            inside = np.clip(params[name], np.nextafter(low, high), np.nextafter(high, low))
+            # A value that ran to its limit is set back to where derivatives keep their digits.
+            gap = 1e-9 if high - low == 1 else 1e-60
+            inside = np.clip(params[name], low + gap, high - gap)
             marked[name] = inside if low == -high else interval(inside, low, high)
         return marked
 

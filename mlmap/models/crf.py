@@ -51,6 +51,9 @@ class CRF(Model):
     all_pairs : bool, default True
         Whether each feature has a weight for every label. If not, only pairs of a feature and a
         label, or of two labels, that occur in training have one, as in python-crfsuite.
+    tolerance : float, optional
+        Training stops when three steps in a row each promise fewer nats a token than this. By
+        default it grows with the work, from 1e-14 for a few sentences to 2e-6 for a corpus.
     seed : int, default 0
         Has no effect: the objective is convex, and the fit draws nothing at random.
     progress : bool, optional
@@ -65,18 +68,22 @@ class CRF(Model):
     [['DET', 'NOUN', 'VERB']]
     """
 
-    _settings = ("all_pairs",)
+    _settings = ("all_pairs", "tolerance")
 
     def __init__(
         self,
         prior: Prior | None = None,
         *,
         all_pairs: bool = True,
+        tolerance: float | None = None,
         seed: int = 0,
         progress: bool | None = None,
     ) -> None:
         super().__init__(seed, progress)
         self.prior, self.all_pairs = penalty.checked(prior), bool(all_pairs)
+        if tolerance is not None and not (isinstance(tolerance, float) and 0 < tolerance < 1):
+            raise ValueError(f"tolerance is {tolerance!r}, expected a number between 0 and 1.")
+        self.tolerance = tolerance
 
     labels = learnt("labels", "The labels, sorted, in the order of the columns of every result.")
     params = learnt("params", "``weights`` by feature and label; ``transitions`` from and to.")
@@ -114,8 +121,8 @@ class CRF(Model):
             objective = Held(likelihood, x, free, np.zeros(len(free)))
         smooth, lasso = penalty.terms(self.prior, objective.size)
         sizes = _step_sizes(matrix, counts, penalty.precision(self.prior)).ravel()[free]
-        # Twice the nats still to be gained. Small problems can afford every digit.
-        enough = len(codes) * min(1e-6, max(1e-13, 1e-15 * len(codes) * likelihood.size))
+        by_size = np.clip(5e-16 * len(codes) * likelihood.size, 1e-14, 2e-6)
+        enough = 2 * len(codes) * (self.tolerance or by_size)
         with Progress(self.progress) as bar:
             stop = limited_memory(
                 Sum(objective, smooth), x[free], lambda _, v: sizes * v, enough, bar, lasso=lasso

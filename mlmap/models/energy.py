@@ -346,7 +346,7 @@ class EnergyModel(Model):
         if self.values != "real" or np.shape(getattr(start, "value", start)) != (width,):
             raise ValueError(f'rest needs values="real", and a start with {width} entries.')
         start = start if isinstance(start, Marker) else np.asarray(start)
-        return fit(lambda x: -self._energy(params, x), start, progress=self.progress).params
+        return fit(lambda x, _: -self._energy(params, x), start, progress=self.progress).params
 
     def _state(self) -> dict[str, Any]:
         _ = self.log_z

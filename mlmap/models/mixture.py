@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
@@ -28,6 +29,8 @@ from mlmap.solvers.limited_memory import Stop, limited_memory
 from mlmap.solvers.progress import Progress
 
 _SAMPLE = 4096  # rows on which starts are compared, unless the parameters need more
+_HEAT = 10  # steps that every start gets
+_HOPELESS = 0.05  # nats a row behind a maximum after them, past which a start is dropped
 _EAGER = 3e5  # rows times parameters, past which the exact curvature waits until it is asked for
 
 _End = tuple[dict[str, Any], float, bool]  # parameters, log-likelihood, whether stationary
@@ -117,7 +120,7 @@ class Mixture(Model):
         with Progress(self.progress) as bar:
             for params, value, stationary in search.maxima(self.starts, self.seed, bar):
                 result, size = None, Layout.of(search.marked(params)).size
-                if not stationary or size * max(len(rows), size) <= _EAGER:
+                if not stationary or size * max(len(rows), size**2) <= _EAGER:
                     result = search.judged(params, False)
                     if result.status in FAILURES or search.has_collapsed(result.params, rows):
                         continue
@@ -207,13 +210,18 @@ class Mixture(Model):
 
 
 def _joint(kind: Normals | Members, params: Any, rows: Any) -> Any:
-    return log(params["weights"])[:, None] + kind.log_densities(params, rows)
+    return jnp.log(params["weights"])[:, None] + kind.log_densities(params, rows)
 
 
 def _log_prob(kind: Normals | Members, params: Any, rows: Any) -> Any:
     joint = _joint(kind, params, rows)
-    top = lax.stop_gradient(jnp.maximum(joint.max(0), -1e300))
+    top = lax.stop_gradient(joint).max(0)
+    top = jnp.where(jnp.isfinite(top), top, 0.0)  # a row that no component can give
     return top + log(jnp.exp(joint - top).sum(0))
+
+
+# Traced once for each shape. A user's family is traced at every fit, as its closure may change.
+_normals_log_prob = jax.jit(partial(_log_prob, Normals()))
 
 
 class _Search:
@@ -222,7 +230,7 @@ class _Search:
     def __init__(self, kind: Normals | Members, rows: Array, k: int) -> None:
         kind.check(rows)
         self.kind, self.rows, self.k, self.last = kind, rows, k, None
-        self.log_prob = partial(_log_prob, kind)
+        self.log_prob = _normals_log_prob if kind == Normals() else partial(_log_prob, kind)
         if len(rows) < k:
             raise ValueError(f"n_components is {k}, but X has only {len(rows)} rows.")
         if isinstance(kind, Normals):
@@ -258,9 +266,12 @@ class _Search:
 
     def _best_first(self, inits: list[Any], sample: Array, bar: Progress) -> Iterator[_End]:
         layout = Layout.of(self.marked(inits[0]))
-        whole = likelihood_of(self.log_prob, layout, self.rows, None)
-        thinned = sample is not self.rows
-        part = likelihood_of(self.log_prob, layout, sample, None) if thinned else whole
+        n, thinned = len(self.rows), sample is not self.rows
+        part = likelihood_of(self.log_prob, layout, sample, None)
+        # The blocks that were compiled for the subsample serve all the rows.
+        whole = part._with(arrays=[self.rows], length=n, n_rows=n)
+        if not part.independent:
+            whole = likelihood_of(self.log_prob, layout, self.rows, None)
         natural, metric = staged(layout.natural, layout.start), self.kind.metric(layout, part)
 
         def climb(likelihood: Likelihood, x: Array, enough: float, steps: int) -> Stop:
@@ -271,9 +282,12 @@ class _Search:
 
         # Starts are compared roughly. Those that meet on the way are followed once.
         ends: list[Stop] = []
-        for init in inits:
-            x = Layout.of(self.marked(init)).start
-            stop = climb(part, x, 0.02 if thinned else 1e-3, 100 if thinned else 300)
+        heats = [climb(part, Layout.of(self.marked(init)).start, 0.02, _HEAT) for init in inits]
+        for stop in sorted(heats, key=lambda heat: np.nan_to_num(heat.value, nan=np.inf)):
+            if ends and stop.value > ends[0].value + _HOPELESS * len(sample) + layout.size:
+                break
+            if not stop.stationary:
+                stop = climb(part, stop.x, 0.02 if thinned else 1e-3, 100 if thinned else 200)
             self.last = natural(stop.x)
             if np.isfinite(stop.value) and all(abs(stop.value - e.value) > 0.05 for e in ends):
                 ends += [] if self.has_collapsed(self.last, sample) else [stop]
@@ -284,10 +298,10 @@ class _Search:
             count = sum(end.value < ends[0].value + margin for end in ends[:3])
             close, ends = [end.x for end in ends[:count]], ends[count:]
             if count > 1:
-                stops = [climb(whole, x, 1e-6 * len(self.rows), 40) for x in close]
+                stops = [climb(whole, x, 1e-6 * n, 40) for x in close]
                 close = [stop.x for stop in sorted(stops, key=lambda stop: stop.value)]
             for x in close:
-                stop = climb(whole, x, 1e-12 * len(self.rows), 1000)
+                stop = climb(whole, x, 1e-9 * n, 3000)
                 self.last = params = natural(stop.x)
                 if self.has_collapsed(params, self.rows):
                     continue

@@ -1,5 +1,6 @@
 """Probabilistic principal component analysis."""
 
+import operator
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
@@ -195,9 +196,11 @@ def _closed_form(rows: Array, q: int, progress: Progress) -> _Axes | None:
     """Return the maximum (Tipping and Bishop), or None unless every cell is finite."""
     n, width = rows.shape
     with np.errstate(all="ignore"):
-        mean, gram = _moments(rows, progress) if n >= width else (rows.mean(0), None)
-        centred = rows - mean if gram is None else None
-        gram = gram if centred is None else centred @ centred.T / n
+        if n >= width:
+            mean, gram = _moments(rows, progress)
+        else:  # the rows' cross-product is the smaller, and has the same eigenvalues
+            centred = rows - (mean := rows.mean(0))
+            gram = centred @ centred.T / n
     if not np.isfinite(gram).all():
         return None
     total, size = np.trace(gram), len(gram)
@@ -208,7 +211,7 @@ def _closed_form(rows: Array, q: int, progress: Progress) -> _Axes | None:
     variances, components = values[::-1][:q], vectors.T[::-1][:q]
     rest = total - variances.sum()
     if (rest / (width - q) if q < width else variances[-1]) > _ROUGH * variances[0]:
-        if centred is not None:
+        if n < width:
             components = components @ centred / np.sqrt(n * variances)[:, None]
         return _Axes.of(mean, components, variances, rest)
     centred = rows - mean
@@ -231,7 +234,7 @@ def _moments(rows: Array, progress: Progress) -> tuple[Array, Any]:
         progress.step()
         return np.vstack([np.ones(len(block)) @ block, block.T @ block])
 
-    totals = fold_blocks(sums, row_slices(n, max(2**17 // width, 8 * width)), np.add) / n
+    totals = fold_blocks(sums, row_slices(n, max(2**17 // width, 8 * width)), operator.add) / n
     return shift + totals[0], totals[1:] - np.outer(totals[0], totals[0])
 
 

@@ -15,8 +15,9 @@ _BLOCK_CELLS = 2**17
 
 def staged(function: Callable[..., Any], *examples: Any) -> Callable[..., Any]:
     """Trace `function` as it is now, and return it compiled for arguments like `examples`."""
+    arguments: Any
     leaves, arguments = jax.tree.flatten(examples)
-    results = []
+    results: list[Any] = []
 
     def flat(*leaves: Any) -> Any:
         outputs, tree = jax.tree.flatten(function(*arguments.unflatten(leaves)))

@@ -14,7 +14,7 @@ from mlmap.solvers.local import EPS
 from mlmap.solvers.progress import Progress
 from mlmap.solvers.proximal import Lasso
 
-_MEMORY = 8
+_MEMORY = 6
 _CALM = 3  # steps in a row that must promise little, as one alone can do so by chance
 
 # A rough inverse Hessian at one point, as a function of a vector.
@@ -108,7 +108,7 @@ def _orthant_direction(
         return precondition(step)[free]
 
     parts = [(pair.move[free], pair.change[free]) for pair in pairs]
-    inner = _direction(slope[free], [_Pair(s, y, s @ y) for s, y in parts], restricted)
+    inner = _direction(slope[free], [_Pair(s, y, float(s @ y)) for s, y in parts], restricted)
     step[free] = np.where((side == 0) & (inner * slope[free] > 0), 0.0, inner)
     return slope, step
 
