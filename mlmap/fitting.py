@@ -1,29 +1,32 @@
 """Fit any likelihood: check the input, build the objective, solve and judge."""
 
-import inspect
 import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlmap.errors import FitError, listing, warn
+from mlmap.errors import FitError, warn
 from mlmap.inference.problem import Options, Problem
-from mlmap.inference.record import row_key
 from mlmap.inference.result import Fit
 from mlmap.inference.search import Outcome, search
 from mlmap.inference.solved import Solved
 from mlmap.inference.verdict import FAILURES
-from mlmap.objective.data import Dataset, as_column, check_weights, columns_of, require_same_index
+from mlmap.objective.base import Array, Likelihood
+from mlmap.objective.data import Dataset
 from mlmap.objective.function import FunctionLikelihood
 from mlmap.objective.parameters import Layout
 from mlmap.objective.program import Program
+from mlmap.objective.streams import Stream
+from mlmap.objective.team import Team
 from mlmap.priors import Jeffreys, Prior
 from mlmap.priors.evidence import at_scale, best_scale
 from mlmap.priors.terms import Assignment, assign, with_priors
+from mlmap.reading import UserRows, likelihood_of, user_likelihood  # noqa: F401
 from mlmap.solvers.progress import Progress
 
 F = TypeVar("F", bound=Fit)
@@ -96,81 +99,52 @@ def fit(
     ('converged', 4.0)
     """
     options = Options(solver, starts, seed, device, on_failure, progress)
+    team = Team.of(device)
+    with team.together():
+        result = fitted(
+            log_likelihood, Layout.of(init), data, log_prior, weights, nobs, options, team
+        )
+    return delivered(result, options)
+
+
+def fitted(
+    function: Any,
+    layout: Layout,
+    data: Any,
+    log_prior: Any,
+    weights: Any,
+    nobs: float | None,
+    options: Options,
+    team: Team,
+    start: Array | None = None,
+) -> Fit:
+    """Return the result of `fit`, whatever its verdict. A `start` is one known to be close."""
     if nobs is not None and not (isinstance(nobs, numbers.Real) and 0 < nobs < np.inf):
         raise ValueError(f"nobs is {nobs!r}, expected a number above 0.")
-    layout = Layout.of(init)
-    likelihood = likelihood_of(log_likelihood, layout, data, weights)
-    likelihood.program.warn_of_broadcasting()
-    likelihood.check_indices(layout.start)
-    assignment = assigned(log_prior, layout)
-    problem = with_log_prior(Problem(layout, likelihood, layout.start), log_prior)
-    assignment, scale = settled(problem, assignment, options)
+    if isinstance(data, Stream) and not isinstance(weights, str | None):
+        raise ValueError("With a stream, weights must be the name of a column.")
+    read = partial(UserRows.of, function, layout, weights=weights, device=options.device)
+    likelihood, rows, key = user_likelihood(read, data, layout, team)
+
+    def problem_of(likelihood: Likelihood) -> Problem:
+        problem = Problem(
+            layout, likelihood, layout.start if start is None else start, warm=start is not None
+        )
+        return with_log_prior(problem, log_prior)
 
     def rebuild() -> Problem:
-        again = likelihood_of(log_likelihood, layout, data, likelihood.weights)
-        return with_priors(
-            with_log_prior(Problem(layout, again, layout.start), log_prior), assignment
-        )
+        in_memory = isinstance(likelihood, FunctionLikelihood)
+        again = read(data, weights=likelihood.weights).likelihood if in_memory else likelihood
+        return with_priors(problem_of(again), assignment)
 
-    def column(given: Any, argument: str) -> Any:
-        return row_values(given, argument, data, likelihood)
-
+    problem = problem_of(likelihood)
+    assignment, scale = settled(problem, assigned(log_prior, layout), options)
     problem = replace(with_priors(problem, assignment), rebuild=rebuild)
     outcome, history = solve(problem, options)
-    solved = Solved(problem, outcome, column)
-    read = [array for array in likelihood.arrays if array is not None and array.ndim]
-    rows = row_key(read, None, likelihood.weights)
-    record = solved.record(nobs or likelihood.total_weight, history, prior_scale=scale, rows=rows)
-    return delivered(Fit(record, solved), options)
-
-
-def likelihood_of(function: Any, layout: Layout, data: Any, weights: Any) -> FunctionLikelihood:
-    """Trace and check a user's log-likelihood."""
-    call = with_data(function, data)
-    program = Program(
-        lambda x, data: call(layout.natural(x), data), layout.size, Dataset(data), "log_likelihood"
+    solved = Solved(problem, outcome, rows)
+    return Fit(
+        solved.record(nobs or likelihood.total_weight, history, prior_scale=scale, rows=key), solved
     )
-    likelihood = FunctionLikelihood(program)
-    if weights is None:
-        return likelihood
-    values = row_values(weights, "weights", data, likelihood)
-    return likelihood.reweighted(check_weights(values, len(values)))
-
-
-def with_data(function: Any, data: Any) -> Callable[[Any, Any], Any]:
-    """Return `function` as one of two arguments, if it takes only the first and has no data."""
-    if not callable(function):
-        raise TypeError(
-            f"log_likelihood must be a function of (params, data), not {type(function).__name__}."
-        )
-    if data is None:
-        try:
-            inspect.signature(function).bind(None)
-        except (TypeError, ValueError):
-            return function
-        return lambda params, _: function(params)
-    return function
-
-
-def row_values(given: Any, argument: str, data: Any, likelihood: FunctionLikelihood) -> Any:
-    """Return one value for each row of the likelihood, from a column's name or an array."""
-    if likelihood.n_rows is None:
-        raise ValueError(
-            f"{argument} needs one log-density a row, but log_likelihood returns a total."
-        )
-    if isinstance(given, str):
-        columns = columns_of(data)
-        if given not in columns:
-            raise ValueError(f"{argument} is {given!r}, but data has only {listing(columns, 20)}.")
-        given = columns[given]
-    require_same_index({"data": likelihood.program.data.index, argument: given})
-    values = as_column(given)
-    if values.shape != (likelihood.n_rows,):
-        raise ValueError(
-            f"{argument} has shape {values.shape}, expected ({likelihood.n_rows},): one for each "
-            "value that log_likelihood returns."
-        )
-    return values
 
 
 def assigned(log_prior: Any, layout: Layout) -> Assignment:
@@ -224,7 +198,10 @@ def with_log_prior(problem: Problem, log_prior: Any) -> Problem:
 
 
 def _jeffreys(layout: Layout, likelihood: Any) -> FunctionLikelihood:
-    program, weights = likelihood.program, 1.0 if likelihood.weights is None else likelihood.weights
+    program, weights = (
+        likelihood.as_function().program,
+        1.0 if likelihood.weights is None else likelihood.weights,
+    )
 
     def half_log_determinant(x: Any, data: Any) -> Any:
         def loss(x: Any) -> Any:
@@ -247,7 +224,9 @@ def _jeffreys(layout: Layout, likelihood: Any) -> FunctionLikelihood:
     )
 
 
-def settled(problem: Problem, assignment: Assignment, options: Options) -> tuple[Assignment, float | None]:
+def settled(
+    problem: Problem, assignment: Assignment, options: Options
+) -> tuple[Assignment, float | None]:
     """Return the priors with any scale that was left to the evidence chosen, and that scale."""
     if not any(prior.is_open for prior, _ in assignment):
         return assignment, None

@@ -42,7 +42,9 @@ class Compound:
 
     def logpdf(self, y):
         k = np.arange(1, 400)[:, None]
-        terms = stats.poisson.logpmf(k, self.rate) + stats.gamma.logpdf(y + (y == 0), k * self.shape, scale=self.scale)
+        terms = stats.poisson.logpmf(k, self.rate) + stats.gamma.logpdf(
+            y + (y == 0), k * self.shape, scale=self.scale
+        )
         return np.where(y > 0, special.logsumexp(terms, 0), -self.rate)
 
     def rvs(self, random_state):
@@ -83,16 +85,35 @@ FAMILIES = {
     "binomial": (linear(lambda t: stats.binom(7, special.expit(t))), [-0.5, 1]),
     "poisson": (linear(lambda t: stats.poisson(np.exp(t))), [1, 0.5]),
     "negative_binomial": (linear(lambda t, k: negative_binomial(np.exp(t), k)), [1, 0.5, 2]),
-    "zero_inflated_poisson": (linear(lambda t, z: Inflated(stats.poisson(np.exp(t)), z)), [1, 0.5, 0.3]),
-    "zero_inflated_negative_binomial": (linear(lambda t, k, z: Inflated(negative_binomial(np.exp(t), k), z)), [2, 0.5, 3, 0.3]),
+    "zero_inflated_poisson": (
+        linear(lambda t, z: Inflated(stats.poisson(np.exp(t)), z)),
+        [1, 0.5, 0.3],
+    ),
+    "zero_inflated_negative_binomial": (
+        linear(lambda t, k, z: Inflated(negative_binomial(np.exp(t), k), z)),
+        [2, 0.5, 3, 0.3],
+    ),
     "gamma": (linear(lambda t, k: stats.gamma(k, scale=np.exp(t) / k)), [1, 0.5, 3]),
     "inverse_gaussian": (linear(lambda t, k: stats.invgauss(np.exp(t) / k, scale=k)), [1, 0.5, 6]),
     "tweedie": (linear(lambda t, phi, power: Compound(np.exp(t), phi, power)), [1, 2, 1.5, 1.4]),
-    "beta": (linear(lambda t, phi: stats.beta(special.expit(t) * phi, special.expit(-t) * phi)), [-0.5, 1, 8]),
+    "beta": (
+        linear(lambda t, phi: stats.beta(special.expit(t) * phi, special.expit(-t) * phi)),
+        [-0.5, 1, 8],
+    ),
     "lognormal": (linear(lambda t, s: stats.lognorm(s, scale=np.exp(t))), [1, 0.5, 0.7]),
     "weibull": (linear(lambda t, k: stats.weibull_min(k, scale=np.exp(t))), [1, 0.5, 1.7]),
-    "multinomial": (lambda a, b, c, d: Levels(special.softmax(np.column_stack([0 * X, a + b * X, c + d * X]), 1)), [0.5, 1, -0.5, -1]),
-    "ordinal": (lambda b, *cuts: Levels(np.diff(special.expit(np.array([-np.inf, *cuts, np.inf]) - b * X[:, None]))), [1, -1, 0, 2]),
+    "multinomial": (
+        lambda a, b, c, d: Levels(
+            special.softmax(np.column_stack([0 * X, a + b * X, c + d * X]), 1)
+        ),
+        [0.5, 1, -0.5, -1],
+    ),
+    "ordinal": (
+        lambda b, *cuts: Levels(
+            np.diff(special.expit(np.array([-np.inf, *cuts, np.inf]) - b * X[:, None]))
+        ),
+        [1, -1, 0, 2],
+    ),
 }
 EVERY = pytest.mark.parametrize("family", FAMILIES)
 
@@ -102,13 +123,22 @@ def log_density(distribution, y):
 
 
 def regress(family, data, **keywords):
-    return mlmap.regress("y ~ x", data, family, trials=7 if family == "binomial" else None, progress=False, **keywords)
+    return mlmap.regress(
+        "y ~ x",
+        data,
+        family,
+        trials=7 if family == "binomial" else None,
+        progress=False,
+        **keywords,
+    )
 
 
 @cache
 def fitted(family):
     distribution, truth = FAMILIES[family]
-    data = pd.DataFrame({"x": X, "y": distribution(*truth).rvs(random_state=np.random.default_rng(1))})
+    data = pd.DataFrame(
+        {"x": X, "y": distribution(*truth).rvs(random_state=np.random.default_rng(1))}
+    )
     fit = regress(family, data)
     return data, fit, distribution(*fit.table().estimate)
 
@@ -116,8 +146,12 @@ def fitted(family):
 @EVERY
 def test_density_and_mean_match_an_outside_formula(family):
     data, fit, distribution = fitted(family)
-    assert_allclose(fit.log_likelihood, log_density(distribution, data.y.to_numpy()).sum(), rtol=1e-11)
-    assert_allclose(fit.predict(), distribution.mean() / (7 if family == "binomial" else 1), rtol=1e-10)
+    assert_allclose(
+        fit.log_likelihood, log_density(distribution, data.y.to_numpy()).sum(), rtol=1e-11
+    )
+    assert_allclose(
+        fit.predict(), distribution.mean() / (7 if family == "binomial" else 1), rtol=1e-10
+    )
 
 
 @EVERY
@@ -132,9 +166,14 @@ def test_parameters_are_recovered_and_simulated(family):
 @EVERY
 def test_frequency_weights_equal_repeated_rows(family):
     data = fitted(family)[0].head(500).assign(w=np.arange(500) % 4)
-    weighted, repeated = regress(family, data, weights="w"), regress(family, data.loc[data.index.repeat(data.w)])
+    weighted, repeated = (
+        regress(family, data, weights="w"),
+        regress(family, data.loc[data.index.repeat(data.w)]),
+    )
     assert_allclose(weighted.table().estimate, repeated.table().estimate, rtol=1e-6)
-    assert_allclose(weighted.table().stderr, repeated.table().stderr, rtol=1e-3 if family == "laplace" else 1e-6)
+    assert_allclose(
+        weighted.table().stderr, repeated.table().stderr, rtol=1e-3 if family == "laplace" else 1e-6
+    )
     assert_allclose(weighted.bic, repeated.bic, rtol=1e-10)
 
 
@@ -144,7 +183,9 @@ def test_quantile_residuals_are_normal_and_prediction_intervals_cover(family):
     assert stats.kstest(fit.residuals("quantile"), "norm").pvalue > 0.01
     if family != "ordinal":
         data = data.head(600)
-        limits = fit.predict(data, "prediction", level=0.8, trials=7 if family == "binomial" else None)
+        limits = fit.predict(
+            data, "prediction", level=0.8, trials=7 if family == "binomial" else None
+        )
         assert ((limits.lower < data.y) & (data.y < limits.upper)).mean() < 0.85
         assert ((limits.lower <= data.y) & (data.y <= limits.upper)).mean() > 0.75
 
@@ -157,12 +198,19 @@ import json, pathlib, sys, mlmap
 fits = {path.name: mlmap.load(path) for path in pathlib.Path(sys.argv[1]).iterdir()}
 print(json.dumps({k: f.predict({"x": [-0.3, 0.8]}, "confidence").values.tolist() for k, f in fits.items()}))
 """
-    output = subprocess.run([sys.executable, "-c", script, tmp_path], check=True, capture_output=True)
+    output = subprocess.run(
+        [sys.executable, "-c", script, tmp_path], check=True, capture_output=True
+    )
     for family, values in json.loads(output.stdout).items():
-        assert values == fitted(family)[1].predict({"x": [-0.3, 0.8]}, "confidence").to_numpy().tolist()
+        assert (
+            values
+            == fitted(family)[1].predict({"x": [-0.3, 0.8]}, "confidence").to_numpy().tolist()
+        )
 
 
-@pytest.mark.parametrize("family", ["gaussian", "student_t", "gamma", "weibull", "poisson", "negative_binomial"])
+@pytest.mark.parametrize(
+    "family", ["gaussian", "student_t", "gamma", "weibull", "poisson", "negative_binomial"]
+)
 def test_censoring_with_truncation_matches_scipy(family):
     data, _, _ = fitted(family)
     discrete = family in ("poisson", "negative_binomial")
@@ -178,16 +226,37 @@ def test_censoring_with_truncation_matches_scipy(family):
     assert (simulated.min(), simulated.max()) == (low, high)
 
 
-@pytest.mark.parametrize(("family", "link"), [("bernoulli", "logit"), ("bernoulli", "probit"), ("bernoulli", "cloglog"), ("ordinal", "logit"), ("ordinal", "probit")])
+@pytest.mark.parametrize(
+    ("family", "link"),
+    [
+        ("bernoulli", "logit"),
+        ("bernoulli", "probit"),
+        ("bernoulli", "cloglog"),
+        ("ordinal", "logit"),
+        ("ordinal", "probit"),
+    ],
+)
 def test_a_row_far_in_a_tail_changes_nothing(family, link):
     data = fitted(family)[0].head(300)
     far = pd.concat([data, pd.DataFrame({"x": [-900.0, 300.0], "y": [0, data.y.max()]})])
-    assert_allclose(regress(family, far, link=link).table(), regress(family, data, link=link).table(), rtol=1e-6)
+    assert_allclose(
+        regress(family, far, link=link).table(), regress(family, data, link=link).table(), rtol=1e-6
+    )
 
 
 @pytest.mark.parametrize(
     ("family", "value"),
-    [("poisson", -1), ("poisson", 2.5), ("gamma", 0), ("beta", 1), ("binomial", 8), ("tweedie", -1), ("bernoulli", 0.5), ("bernoulli", 2), ("weibull", 0)],
+    [
+        ("poisson", -1),
+        ("poisson", 2.5),
+        ("gamma", 0),
+        ("beta", 1),
+        ("binomial", 8),
+        ("tweedie", -1),
+        ("bernoulli", 0.5),
+        ("bernoulli", 2),
+        ("weibull", 0),
+    ],
 )
 def test_support_errors_name_the_column_and_the_row(family, value):
     data = fitted(family)[0].head(30).astype(float)
@@ -203,19 +272,29 @@ def test_a_users_family_gets_everything_from_its_density():
     data = fitted("weibull")[0].head(300).assign(seen=np.arange(300) % 3 > 0)
     own = regress(mlmap.Family(log_prob, links={"rate": "log", "shape": "log"}), data, event="seen")
     built_in = regress("weibull", data, event="seen")
-    assert_allclose([*own.coef, own.log_likelihood], [*-built_in.coef, built_in.log_likelihood], rtol=1e-8)
+    assert_allclose(
+        [*own.coef, own.log_likelihood], [*-built_in.coef, built_in.log_likelihood], rtol=1e-8
+    )
     for interval in ("confidence", "prediction"):
-        assert_allclose(own.predict(data.head(), interval), built_in.predict(data.head(), interval), rtol=1e-6)
+        assert_allclose(
+            own.predict(data.head(), interval), built_in.predict(data.head(), interval), rtol=1e-6
+        )
     assert_allclose(own.residuals("quantile"), built_in.residuals("quantile"), atol=1e-6)
 
 
 def test_a_users_counts_can_be_inflated_predicted_and_saved(tmp_path):
-    counts = mlmap.Family(lambda y, rate: y * jnp.log(rate) - rate - gammaln(y + 1), {"rate": "log"})
+    counts = mlmap.Family(
+        lambda y, rate: y * jnp.log(rate) - rate - gammaln(y + 1), {"rate": "log"}
+    )
     data, family = fitted("zero_inflated_poisson")[0].head(400), mlmap.zero_inflated(counts)
-    own, built_in = (regress(f, data, formulas={"zero": "~ x"}) for f in (family, "zero_inflated_poisson"))
+    own, built_in = (
+        regress(f, data, formulas={"zero": "~ x"}) for f in (family, "zero_inflated_poisson")
+    )
     assert_allclose(own.table("expected"), built_in.table("expected"), rtol=1e-6)
     own.save(tmp_path / "fit")
-    assert_allclose(mlmap.load(tmp_path / "fit", family=family).predict(data), built_in.predict(), rtol=1e-8)
+    assert_allclose(
+        mlmap.load(tmp_path / "fit", family=family).predict(data), built_in.predict(), rtol=1e-8
+    )
     with pytest.raises(ValueError, match="family="):
         mlmap.load(tmp_path / "fit").predict(data)
 
@@ -226,12 +305,21 @@ def test_a_users_family_finds_its_own_start(random):
         return -z - jnp.exp(-z) - jnp.log(scale)
 
     y = random.gumbel(-5e4, 300, 200)
-    fit = mlmap.regress("y ~ 1", {"y": y}, mlmap.Family(gumbel, {"loc": "identity", "scale": "log"}))
+    fit = mlmap.regress(
+        "y ~ 1", {"y": y}, mlmap.Family(gumbel, {"loc": "identity", "scale": "log"})
+    )
     loc, scale = stats.gumbel_r.fit(y)
-    assert_allclose([*fit.table().estimate, fit.predict()[0]], [loc, scale, loc + np.euler_gamma * scale], rtol=1e-7)
+    assert_allclose(
+        [*fit.table().estimate, fit.predict()[0]],
+        [loc, scale, loc + np.euler_gamma * scale],
+        rtol=1e-7,
+    )
 
 
-@pytest.mark.parametrize(("links", "match"), [({"mu": "log"}, "same parameters"), ({"rate": "sqrt"}, "Choose from"), ({}, "links")])
+@pytest.mark.parametrize(
+    ("links", "match"),
+    [({"mu": "log"}, "same parameters"), ({"rate": "sqrt"}, "Choose from"), ({}, "links")],
+)
 def test_a_malformed_family_is_refused(links, match):
     with pytest.raises((ValueError, TypeError), match=match):
         mlmap.Family(lambda y, rate: -rate * y, links)

@@ -59,7 +59,9 @@ def test_extreme_values_with_a_profiled_return_level():
     level = fit.derive(lambda p: p["loc"] + p["scale"] * excess(p["xi"]), "profile").iloc[0]
     for limit in (level.lower, level.upper):
         best = optimize.minimize(
-            lambda v, limit=limit: -stats.genextreme.logpdf(y, -v[1], limit - v[0] * excess(v[1]), v[0]).sum(),
+            lambda v, limit=limit: (
+                -stats.genextreme.logpdf(y, -v[1], limit - v[0] * excess(v[1]), v[0]).sum()
+            ),
             [(limit - 30) / excess(0.15), 0.15],
             method="Nelder-Mead",
             options={"xatol": 1e-7, "fatol": 1e-10},
@@ -72,9 +74,16 @@ def test_exact_autoregression():
 
     def log_likelihood(p, y):
         first = norm.logpdf(y[:1], p["mean"], jnp.sqrt(p["var"] / (1 - p["rho"] ** 2)))
-        return jnp.concatenate([first, norm.logpdf(y[1:], p["mean"] + p["rho"] * (y[:-1] - p["mean"]), jnp.sqrt(p["var"]))])
+        return jnp.concatenate(
+            [
+                first,
+                norm.logpdf(y[1:], p["mean"] + p["rho"] * (y[:-1] - p["mean"]), jnp.sqrt(p["var"])),
+            ]
+        )
 
-    fit = mlmap.fit(log_likelihood, {"mean": 0.0, "rho": interval(0.0, -1, 1), "var": positive(1.0)}, y)
+    fit = mlmap.fit(
+        log_likelihood, {"mean": 0.0, "rho": interval(0.0, -1, 1), "var": positive(1.0)}, y
+    )
     assert_maximum_of(sm.tsa.ARIMA(y, order=(1, 0, 0)).loglike, fit)
 
 
@@ -86,7 +95,9 @@ def test_garch_by_scan(random):
 
     def log_likelihood(p, y):
         def step(h, value):
-            return p["omega"] + p["alpha"] * value**2 + p["beta"] * h, norm.logpdf(value, 0, jnp.sqrt(h))
+            return p["omega"] + p["alpha"] * value**2 + p["beta"] * h, norm.logpdf(
+                value, 0, jnp.sqrt(h)
+            )
 
         return jax.lax.scan(step, y.var(), y)[1]
 
@@ -96,7 +107,11 @@ def test_garch_by_scan(random):
             h.append(v[0] + v[1] * value**2 + v[2] * h[-1])
         return stats.norm.logpdf(y, 0, np.sqrt(h)).sum()
 
-    fit = mlmap.fit(log_likelihood, {"omega": positive(1.0), "alpha": interval(0.5, 0, 1), "beta": interval(0.5, 0, 1)}, y)
+    fit = mlmap.fit(
+        log_likelihood,
+        {"omega": positive(1.0), "alpha": interval(0.5, 0, 1), "beta": interval(0.5, 0, 1)},
+        y,
+    )
     assert_maximum_of(by_loop, fit)
     assert_allclose(fit.table("HC0").stderr, fit.table().stderr, rtol=0.3)
 
@@ -108,7 +123,10 @@ def test_kalman_filter_on_the_nile():
         def step(state, value):
             level, spread = state
             total = spread + p["noise"]
-            state = level + spread / total * (value - level), spread * p["noise"] / total + p["drift"]
+            state = (
+                level + spread / total * (value - level),
+                spread * p["noise"] / total + p["drift"],
+            )
             return state, norm.logpdf(value, level, jnp.sqrt(total))
 
         return jax.lax.scan(step, (y[0], p["noise"] + p["drift"]), y[1:])[1]
@@ -116,7 +134,9 @@ def test_kalman_filter_on_the_nile():
     fit = mlmap.fit(log_likelihood, {"noise": positive(1.0), "drift": positive(1.0)}, y)
     model = sm.tsa.UnobservedComponents(y, "local level", use_exact_diffuse=True)
     assert_maximum_of(lambda v: model.loglikeobs(v)[1:].sum(), fit)
-    assert_allclose(fit.table().estimate, [15099, 1469.1], rtol=1e-4)  # Durbin and Koopman's figures
+    assert_allclose(
+        fit.table().estimate, [15099, 1469.1], rtol=1e-4
+    )  # Durbin and Koopman's figures
 
 
 def test_cox_partial_likelihood(random):
@@ -128,7 +148,10 @@ def test_cox_partial_likelihood(random):
         risk = d["X"] @ w
         return d["event"] * (risk - jax.lax.cumlogsumexp(risk))
 
-    fit, peer = mlmap.fit(log_likelihood, np.zeros(2), {"X": X[order], "event": event[order]}), sm.PHReg(time, X, event).fit()
+    fit, peer = (
+        mlmap.fit(log_likelihood, np.zeros(2), {"X": X[order], "event": event[order]}),
+        sm.PHReg(time, X, event).fit(),
+    )
     assert_allclose([fit.params, fit.stderr()], [peer.params, peer.bse], rtol=1e-6)
 
 
@@ -140,7 +163,9 @@ def test_conditional_logit(random):
         return jax.nn.log_softmax(d["X"] @ w)[jnp.arange(len(d["X"])), d["chosen"]]
 
     fit = mlmap.fit(log_likelihood, np.zeros(2), {"X": X, "chosen": chosen})
-    peer = ConditionalLogit(np.eye(4)[chosen].ravel(), X.reshape(-1, 2), groups=np.repeat(np.arange(200), 4))
+    peer = ConditionalLogit(
+        np.eye(4)[chosen].ravel(), X.reshape(-1, 2), groups=np.repeat(np.arange(200), 4)
+    )
     assert_maximum_of(peer.loglike, fit)
 
 
@@ -150,11 +175,23 @@ def test_two_normal_mixture(random):
     def log_likelihood(p, y):
         return logsumexp(jnp.log(p["w"]) + norm.logpdf(y[:, None], p["m"], p["s"]), axis=1)
 
-    fit = mlmap.fit(log_likelihood, {"w": mlmap.simplex([0.5, 0.5]), "m": mlmap.ordered([y.min(), y.max()]), "s": positive([1.0, 1.0])}, y)
+    fit = mlmap.fit(
+        log_likelihood,
+        {
+            "w": mlmap.simplex([0.5, 0.5]),
+            "m": mlmap.ordered([y.min(), y.max()]),
+            "s": positive([1.0, 1.0]),
+        },
+        y,
+    )
     peer = GaussianMixture(2, tol=1e-14, reg_covar=0, max_iter=1000, random_state=0).fit(y[:, None])
     assert_allclose(fit.params["m"], np.sort(peer.means_.ravel()), rtol=1e-6)
     names = [name for name in fit.names if name != "w[1]"]
-    assert_maximum_of(lambda v: np.log(stats.norm.pdf(y[:, None], v[1:3], v[3:]) @ [v[0], 1 - v[0]]).sum(), fit, names)
+    assert_maximum_of(
+        lambda v: np.log(stats.norm.pdf(y[:, None], v[1:3], v[3:]) @ [v[0], 1 - v[0]]).sum(),
+        fit,
+        names,
+    )
 
 
 def test_hidden_markov_model(random):
@@ -168,8 +205,14 @@ def test_hidden_markov_model(random):
         steady = jnp.array([p["P"][1, 0], p["P"][0, 1]])
         return jax.lax.scan(step, steady / steady.sum(), y)[1]
 
-    fit = mlmap.fit(log_likelihood, {"P": mlmap.simplex(np.full((2, 2), 0.5)), "m": np.array([0.0, 1.0]), "var": positive(1.0)}, y)
-    assert_maximum_of(sm.tsa.MarkovRegression(y, 2).loglike, fit, ["P[0,0]", "P[1,0]", "m[0]", "m[1]", "var"])
+    fit = mlmap.fit(
+        log_likelihood,
+        {"P": mlmap.simplex(np.full((2, 2), 0.5)), "m": np.array([0.0, 1.0]), "var": positive(1.0)},
+        y,
+    )
+    assert_maximum_of(
+        sm.tsa.MarkovRegression(y, 2).loglike, fit, ["P[0,0]", "P[1,0]", "m[0]", "m[1]", "var"]
+    )
 
 
 def test_multivariate_normal(random):
@@ -178,30 +221,46 @@ def test_multivariate_normal(random):
     fit = mlmap.fit(lambda p, Y: multivariate_normal.logpdf(Y, p["mean"], p["cov"]), init, Y)
     S = np.cov(Y.T, ddof=0)
     assert_allclose([fit.params["mean"], *fit.params["cov"]], [Y.mean(0), *S], rtol=1e-7)
-    assert_allclose(fit.stderr()["cov"] ** 2, (S**2 + np.outer(np.diag(S), np.diag(S))) / 200, rtol=1e-6)
+    assert_allclose(
+        fit.stderr()["cov"] ** 2, (S**2 + np.outer(np.diag(S), np.diag(S))) / 200, rtol=1e-6
+    )
 
 
 def test_signal_and_background_beside_minos(random):
-    mass = np.concatenate([random.normal(5, 0.3, 60), stats.truncexpon(10 / 4, scale=4).rvs(400, random_state=2)])
+    mass = np.concatenate(
+        [random.normal(5, 0.3, 60), stats.truncexpon(10 / 4, scale=4).rvs(400, random_state=2)]
+    )
 
     def density(share, peak, width, slope, xp):
         signal = xp.exp(-0.5 * ((mass - peak) / width) ** 2) / width / np.sqrt(2 * np.pi)
-        return xp.log(share * signal + (1 - share) * xp.exp(-mass / slope) / slope / -xp.expm1(-10 / slope))
+        return xp.log(
+            share * signal + (1 - share) * xp.exp(-mass / slope) / slope / -xp.expm1(-10 / slope)
+        )
 
-    init = {"share": interval(0.5, 0, 1), "peak": 4.5, "width": positive(1.0), "slope": positive(1.0)}
+    init = {
+        "share": interval(0.5, 0, 1),
+        "peak": 4.5,
+        "width": positive(1.0),
+        "slope": positive(1.0),
+    }
     fit = mlmap.fit(lambda p: density(**p, xp=jnp), init)
     peer = Minuit(lambda v: -2 * density(*v, np).sum(), [0.1, 5, 0.3, 4])
     peer.tol, peer.strategy = 1e-6, 2
     peer.migrad().hesse().minos()
     assert_allclose(fit.table().iloc[:, :2].T, [peer.values, peer.errors], rtol=1e-3)
     limits = fit.conf_int(stats.chi2.cdf(1, 1), "profile").sub(fit.table().estimate, axis=0)
-    assert_allclose(limits, [(e.lower, e.upper) for e in peer.merrors.values()], rtol=1e-2)  # MINOS's own tolerance
+    assert_allclose(
+        limits, [(e.lower, e.upper) for e in peer.merrors.values()], rtol=1e-2
+    )  # MINOS's own tolerance
 
 
 def test_bradley_terry_with_and_without_a_prior(random):
     pairs = np.array([random.choice(5, 2, replace=False) for _ in range(150)])
     won = random.random(150) < 1 / (1 + np.exp((pairs[:, 1] - pairs[:, 0]) / 2))
-    games, X = {"i": pairs[:, 0], "j": pairs[:, 1], "won": won}, np.eye(5)[pairs[:, 0]] - np.eye(5)[pairs[:, 1]]
+    games, X = (
+        {"i": pairs[:, 0], "j": pairs[:, 1], "won": won},
+        np.eye(5)[pairs[:, 0]] - np.eye(5)[pairs[:, 1]],
+    )
 
     def log_likelihood(skill, d):
         return jax.nn.log_sigmoid(jnp.where(d["won"], 1, -1) * (skill[d["i"]] - skill[d["j"]]))

@@ -18,7 +18,9 @@ WAITS = np.array([0.5, 1.0, 1.5, 5.0])
 
 
 def counts_by_hand(small):
-    return mlmap.fit(lambda w, d: poisson.logpmf(d["c"], jnp.exp(w[0] + w[1] * d["x"])), np.zeros(2), small)
+    return mlmap.fit(
+        lambda w, d: poisson.logpmf(d["c"], jnp.exp(w[0] + w[1] * d["x"])), np.zeros(2), small
+    )
 
 
 def exponential():
@@ -37,9 +39,14 @@ def test_sandwiches_match_r(small):
     built_in = mlmap.regress("c ~ x", small, "poisson")
     assert_allclose(built_in.table("HC3").stderr["x"], 0.137538, atol=1e-6)
     for fit in (built_in, counts_by_hand(small)):
-        assert_allclose([fit.table(k).stderr.iloc[1] for k in ("HC0", "HC1")], [0.096554, 0.118254], atol=1e-6)
+        assert_allclose(
+            [fit.table(k).stderr.iloc[1] for k in ("HC0", "HC1")], [0.096554, 0.118254], atol=1e-6
+        )
         with pytest.warns(FitWarning, match="only 3 clusters"):
-            errors = [fit.table(cluster="firm").stderr.iloc[1], fit.table("HC1", cluster=list("aabbcc")).stderr.iloc[1]]
+            errors = [
+                fit.table(cluster="firm").stderr.iloc[1],
+                fit.table("HC1", cluster=list("aabbcc")).stderr.iloc[1],
+            ]
             assert "G/(G-1)" in fit.summary(cluster="firm")
         assert_allclose(errors, [0.077132, 0.086236], atol=1e-6)
 
@@ -64,7 +71,11 @@ def test_bad_covariance_requests(small, keywords, match):
 
 def test_no_kind_is_passed_off_as_another(small):
     total = mlmap.fit(lambda m, y: norm.logpdf(y, m).sum(), 0.0, WAITS)
-    for fit, kind in ((total, "HC0"), (counts_by_hand(small), "expected"), (counts_by_hand(small), "HC3")):
+    for fit, kind in (
+        (total, "HC0"),
+        (counts_by_hand(small), "expected"),
+        (counts_by_hand(small), "HC3"),
+    ):
         with pytest.raises(ValueError, match="need"):
             fit.stderr(kind)
 
@@ -77,14 +88,20 @@ def test_frequency_weights_equal_repeated_rows_in_every_covariance(small):
         for kind in (None, "observed", "expected", "HC0", "HC1", "HC2", "HC3"):
             assert_allclose(weighted.table(kind), repeated.table(kind), rtol=1e-7)
         with pytest.warns(FitWarning):
-            assert_allclose(weighted.table(cluster="firm"), repeated.table(cluster="firm"), rtol=1e-7)
+            assert_allclose(
+                weighted.table(cluster="firm"), repeated.table(cluster="firm"), rtol=1e-7
+            )
 
 
 def test_profile_limits_solve_the_likelihood_ratio_equation():
     fit = exponential()
     assert_allclose(fit.conf_int(method="profile").iloc[0], exponential_limits(), rtol=1e-6)
     mean = fit.derive(lambda rate: 1 / rate, method="profile")
-    assert_allclose(mean.iloc[0][["estimate", "stderr", "upper", "lower"]], [2, 1, *(1 / exponential_limits())], rtol=1e-6)
+    assert_allclose(
+        mean.iloc[0][["estimate", "stderr", "upper", "lower"]],
+        [2, 1, *(1 / exponential_limits())],
+        rtol=1e-6,
+    )
     for curve in (fit.profile("params"), fit.profile("params", [2.0, 0.1, 0.5])):
         assert_allclose(curve.log_posterior, 4 * np.log(curve.value) - 8 * curve.value, rtol=1e-8)
     assert_allclose(fit.profile("params").deviance.iloc[[0, -1]], 9, rtol=1e-5)
@@ -102,7 +119,9 @@ def test_least_squares_profiles_are_t_intervals(small):
 def test_profile_of_a_simplex_is_the_binomial_interval():
     fit = mlmap.fit(lambda p, n: n * jnp.log(p), mlmap.simplex([0.3, 0.3, 0.4]), [1, 3, 6])
     for share, limits in zip([0.1, 0.3, 0.6], fit.conf_int(method="profile").to_numpy()):
-        deviance = 20 * (share * np.log(share / limits) + (1 - share) * np.log((1 - share) / (1 - limits)))
+        deviance = 20 * (
+            share * np.log(share / limits) + (1 - share) * np.log((1 - share) / (1 - limits))
+        )
         assert_allclose(deviance, stats.chi2.ppf(0.95, 1), rtol=1e-5)
 
 
@@ -125,8 +144,12 @@ def test_bootstrap_equals_resampling_by_hand(random):
     fit = mlmap.fit(lambda rate, y: jnp.log(rate) - rate * y, positive(1.0), y)
     generator = mlmap.randomness.generator(5)
     means = np.array([generator.multinomial(40, np.full(40, 1 / 40)) @ y / 40 for _ in range(199)])
-    assert_allclose(fit.conf_int(0.9, "bootstrap", draws=199, seed=5).iloc[0], np.sort(1 / means)[[9, 189]])
-    assert_allclose(fit.derive(lambda rate: 1 / rate, "bootstrap", draws=199, seed=5).stderr, means.std(ddof=1))
+    assert_allclose(
+        fit.conf_int(0.9, "bootstrap", draws=199, seed=5).iloc[0], np.sort(1 / means)[[9, 189]]
+    )
+    assert_allclose(
+        fit.derive(lambda rate: 1 / rate, "bootstrap", draws=199, seed=5).stderr, means.std(ddof=1)
+    )
 
 
 def test_cluster_bootstrap_sees_what_rows_share(random):
@@ -138,7 +161,9 @@ def test_cluster_bootstrap_sees_what_rows_share(random):
 
 def test_bootstrap_refuses_dependent_rows():
     with pytest.raises(ValueError, match="row alone"):
-        mlmap.fit(lambda b, y: norm.logpdf(y[1:], b * y[:-1]), 0.0, WAITS).conf_int(method="bootstrap")
+        mlmap.fit(lambda b, y: norm.logpdf(y[1:], b * y[:-1]), 0.0, WAITS).conf_int(
+            method="bootstrap"
+        )
 
 
 def test_derive_names_its_results(small):
@@ -150,7 +175,9 @@ def test_derive_names_its_results(small):
 
 def test_evidence_is_exact_for_a_normal_model():
     fit = mlmap.fit(lambda m, y: norm.logpdf(y, m), 0.0, WAITS, log_prior=mlmap.priors.Normal(1, 2))
-    assert_allclose(fit.log_evidence, stats.multivariate_normal(np.ones(4), np.eye(4) + 4).logpdf(WAITS))
+    assert_allclose(
+        fit.log_evidence, stats.multivariate_normal(np.ones(4), np.eye(4) + 4).logpdf(WAITS)
+    )
 
 
 def test_laplace_draws_have_the_covariance_and_respect_constraints(small):
@@ -162,10 +189,15 @@ def test_laplace_draws_have_the_covariance_and_respect_constraints(small):
 
 def test_likelihood_ratio_and_comparison(small):
     flat, slope = (mlmap.regress(f, small, "poisson") for f in ("c ~ 1", "c ~ x"))
-    gain = stats.poisson.logpmf(small.c, slope.predict()).sum() - stats.poisson.logpmf(small.c, 17 / 6).sum()
+    gain = (
+        stats.poisson.logpmf(small.c, slope.predict()).sum()
+        - stats.poisson.logpmf(small.c, 17 / 6).sum()
+    )
     for big in (slope, counts_by_hand(small)):
         assert_allclose(mlmap.lr_test(flat, big), [2 * gain, 1, stats.chi2.sf(2 * gain, 1)])
-    assert_allclose(mlmap.compare(flat, slope).weight, np.array([1, np.exp(gain - 1)]) / (1 + np.exp(gain - 1)))
+    assert_allclose(
+        mlmap.compare(flat, slope).weight, np.array([1, np.exp(gain - 1)]) / (1 + np.exp(gain - 1))
+    )
     with pytest.raises(ValueError, match="smaller model first"):
         mlmap.lr_test(slope, flat)
 
@@ -209,7 +241,9 @@ def test_summary_gives_the_verdict_first():
 def test_users_text_stays_text_in_html():
     tag = "<script>alert(1)</script>"
     with pytest.warns(FitWarning):
-        fit = mlmap.regress(f"y ~ `{tag}`", {tag: ["<b>", "<b>", "<i>", "<i>"], "y": [2, 3, 0, 0]}, "poisson")
+        fit = mlmap.regress(
+            f"y ~ `{tag}`", {tag: ["<b>", "<b>", "<i>", "<i>"], "y": [2, 3, 0, 0]}, "poisson"
+        )
     assert not any(text in fit._repr_html_() for text in ("<script", "<i>", "<b>"))
     assert "&lt;script&gt;" in fit._repr_html_()
 

@@ -20,7 +20,12 @@ KNOWN = {"fixed": {"sigma": 1}}
 
 @pytest.mark.parametrize(
     ("prior", "peer"),
-    [(Normal(1, 2), stats.norm(1, 2)), (Laplace(1, 2), stats.laplace(1, 2)), (StudentT(df=3, scale=2), stats.t(3, 0, 2)), (ElasticNet(l1=2), stats.laplace(0, 0.5))],
+    [
+        (Normal(1, 2), stats.norm(1, 2)),
+        (Laplace(1, 2), stats.laplace(1, 2)),
+        (StudentT(df=3, scale=2), stats.t(3, 0, 2)),
+        (ElasticNet(l1=2), stats.laplace(0, 0.5)),
+    ],
 )
 def test_densities_match_scipy_and_enter_the_log_posterior(prior, peer, small):
     assert_allclose(prior.log_prob([-1.0, 4.0]), peer.logpdf([-1, 4]))
@@ -30,13 +35,22 @@ def test_densities_match_scipy_and_enter_the_log_posterior(prior, peer, small):
 
 def test_elastic_net_is_normalised():
     grid = np.linspace(-20, 20, 200_001)
-    assert_allclose(integrate.trapezoid(np.exp(ElasticNet(l1=0.7, l2=0.3).log_prob(grid)), grid), 1, rtol=1e-7)
+    assert_allclose(
+        integrate.trapezoid(np.exp(ElasticNet(l1=0.7, l2=0.3).log_prob(grid)), grid), 1, rtol=1e-7
+    )
 
 
-@given(st.integers(0, 1000), st.sampled_from([(60, 8), (30, 90), (200, 700)]), st.floats(0.02, 1.2), st.sampled_from([0, 0.5]))
+@given(
+    st.integers(0, 1000),
+    st.sampled_from([(60, 8), (30, 90), (200, 700)]),
+    st.floats(0.02, 1.2),
+    st.sampled_from([0, 0.5]),
+)
 def test_l1_fits_meet_their_optimality_conditions(seed, shape, share, l2):
     random = np.random.default_rng(seed)
-    X = (random.normal(size=shape) + random.normal(size=(shape[0], 1)) + 3) * 10 ** random.uniform(-1, 1, shape[1])
+    X = (random.normal(size=shape) + random.normal(size=(shape[0], 1)) + 3) * 10 ** random.uniform(
+        -1, 1, shape[1]
+    )
     y = (X[:, 0] + X[:, 0].std() * random.normal(size=shape[0]) > X[:, 0].mean()) * 1.0
     l1 = share * abs(X.T @ (y - y.mean())).max()
     fit = mlmap.regress(X, y, "bernoulli", prior=ElasticNet(l1=l1, l2=l2))
@@ -47,7 +61,16 @@ def test_l1_fits_meet_their_optimality_conditions(seed, shape, share, l2):
     assert fit.n_params == 1 + np.count_nonzero(w)
 
 
-@pytest.mark.parametrize("prior", [Normal(scale=0.3), Laplace(0.1, 0.2), ElasticNet(l1=4, l2=1), StudentT(df=3, scale=0.5), Jeffreys()])
+@pytest.mark.parametrize(
+    "prior",
+    [
+        Normal(scale=0.3),
+        Laplace(0.1, 0.2),
+        ElasticNet(l1=4, l2=1),
+        StudentT(df=3, scale=0.5),
+        Jeffreys(),
+    ],
+)
 def test_the_same_priors_work_in_fit(random, prior):
     X = random.normal(size=(80, 4))
     y = (random.random(80) < special.expit(X[:, 0])) * 1.0
@@ -59,7 +82,11 @@ def test_the_same_priors_work_in_fit(random, prior):
     ways = [prior] if isinstance(prior, Jeffreys) else [{"w": prior}, lambda p: prior(p["w"])]
     for way in ways:
         fit = mlmap.fit(log_likelihood, {"b": 0.0, "w": np.zeros(4)}, (X, y), log_prior=way)
-        assert_allclose([*fit.table().estimate, fit.log_posterior], [*built_in.coef, built_in.log_posterior], atol=1e-7)
+        assert_allclose(
+            [*fit.table().estimate, fit.log_posterior],
+            [*built_in.coef, built_in.log_posterior],
+            atol=1e-7,
+        )
 
 
 def test_a_prior_on_a_constrained_parameter_adds_no_jacobian():
@@ -68,10 +95,22 @@ def test_a_prior_on_a_constrained_parameter_adds_no_jacobian():
 
 
 def test_priors_by_term_and_by_name(random):
-    assert_allclose(mlmap.regress("y ~ 1", {"y": [99, 100, 101]}, prior={"Intercept": Normal(scale=1)}, **KNOWN).coef, 75)
-    data = pd.DataFrame({"g": list("abc") * 10, "x": random.normal(9, 1, 30), "y": random.normal(size=30)})
-    fit = mlmap.regress("y ~ g + x", data, prior={"g[T.c]": Normal(1, 0.1), "g": Normal(scale=0.5)}, **KNOWN)
-    A, precision = np.column_stack([np.ones(30), data.g == "b", data.g == "c", data.x]), np.diag([0, 4, 100, 0])
+    assert_allclose(
+        mlmap.regress(
+            "y ~ 1", {"y": [99, 100, 101]}, prior={"Intercept": Normal(scale=1)}, **KNOWN
+        ).coef,
+        75,
+    )
+    data = pd.DataFrame(
+        {"g": list("abc") * 10, "x": random.normal(9, 1, 30), "y": random.normal(size=30)}
+    )
+    fit = mlmap.regress(
+        "y ~ g + x", data, prior={"g[T.c]": Normal(1, 0.1), "g": Normal(scale=0.5)}, **KNOWN
+    )
+    A, precision = (
+        np.column_stack([np.ones(30), data.g == "b", data.g == "c", data.x]),
+        np.diag([0, 4, 100, 0]),
+    )
     assert_allclose(fit.coef, np.linalg.solve(A.T @ A + precision, A.T @ data.y + [0, 0, 100, 0]))
     assert_allclose(fit.cov().iloc[:4, :4], np.linalg.inv(A.T @ A + precision))
 
@@ -79,14 +118,23 @@ def test_priors_by_term_and_by_name(random):
 def test_firth_adds_a_half_to_each_cell():
     fit = mlmap.regress([0, 0, 0, 1, 1], [0, 0, 1, 1, 1], "bernoulli", prior=Jeffreys())
     assert_allclose(fit.predict([0, 1]), [1.5 / 4, 2.5 / 3])
-    variance = mlmap.fit(lambda s, y: norm.logpdf(y, 0, s), mlmap.positive(1.0), [1.0, 2.0, 2.0], log_prior=lambda s: -jnp.log(s))
+    variance = mlmap.fit(
+        lambda s, y: norm.logpdf(y, 0, s),
+        mlmap.positive(1.0),
+        [1.0, 2.0, 2.0],
+        log_prior=lambda s: -jnp.log(s),
+    )
     assert_allclose(variance.params**2, 9 / 4)
 
 
 def test_evidence_picks_the_scale_of_the_exact_marginal_likelihood(random):
     X = random.normal(size=(40, 6))
     y = X @ random.normal(0, 0.5, 6) + random.normal(size=40)
-    best = optimize.minimize_scalar(lambda s: -stats.multivariate_normal(cov=np.eye(40) + s**2 * X @ X.T).logpdf(y), bounds=(0.01, 5), options={"xatol": 1e-8})
+    best = optimize.minimize_scalar(
+        lambda s: -stats.multivariate_normal(cov=np.eye(40) + s**2 * X @ X.T).logpdf(y),
+        bounds=(0.01, 5),
+        options={"xatol": 1e-8},
+    )
     fit = mlmap.regress(X, y, intercept=False, prior=Normal(scale="evidence"), **KNOWN)
     assert_allclose([fit.prior_scale, fit.log_evidence], [best.x, -best.fun], rtol=1e-5)
     assert_allclose(fit.coef, np.linalg.solve(X.T @ X + np.eye(6) / best.x**2, X.T @ y), rtol=1e-5)
@@ -98,8 +146,14 @@ def test_path_matches_scikit_learn(random):
     path = mlmap.path(X, y, strengths=15, cv=folds, **KNOWN)
     splits = [(np.flatnonzero(folds != k), np.flatnonzero(folds == k)) for k in range(4)]
     peer = LassoCV(alphas=path.strengths / 100, cv=splits, tol=1e-13, max_iter=100_000).fit(X, y)
-    assert_allclose(path.table().cv_score, -peer.mse_path_.mean(1) / 2 - np.log(2 * np.pi) / 2, rtol=1e-7)
-    assert_allclose([path.best_strength, *path.best.coef], [100 * peer.alpha_, peer.intercept_, *peer.coef_], atol=1e-8)
+    assert_allclose(
+        path.table().cv_score, -peer.mse_path_.mean(1) / 2 - np.log(2 * np.pi) / 2, rtol=1e-7
+    )
+    assert_allclose(
+        [path.best_strength, *path.best.coef],
+        [100 * peer.alpha_, peer.intercept_, *peer.coef_],
+        atol=1e-8,
+    )
     assert path.table().nonzero.iloc[0] == 1 < path.table().nonzero.iloc[1]
 
 
@@ -108,10 +162,24 @@ def test_each_step_of_a_path_is_the_single_fit(random, prior):
     X = random.normal(size=(60, 5))
     y = X[:, 0] + random.normal(size=60)
     path = mlmap.path(X, y, prior=prior, strengths=6, cv=None)
-    assert_allclose(path[3].table(), mlmap.regress(X, y, prior=prior.times(path.strengths[3])).table(), rtol=1e-6, atol=1e-9)
+    assert_allclose(
+        path[3].table(),
+        mlmap.regress(X, y, prior=prior.times(path.strengths[3])).table(),
+        rtol=1e-6,
+        atol=1e-9,
+    )
 
 
-@pytest.mark.parametrize("make", [lambda: Normal(scale=0), lambda: Normal(1.0), lambda: Laplace(scale="evidence"), lambda: ElasticNet(l1=-1), lambda: StudentT(df=0, scale=1)])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Normal(scale=0),
+        lambda: Normal(1.0),
+        lambda: Laplace(scale="evidence"),
+        lambda: ElasticNet(l1=-1),
+        lambda: StudentT(df=0, scale=1),
+    ],
+)
 def test_bad_priors_are_refused(make):
     with pytest.raises((ValueError, TypeError), match=r"scale|l1|df"):
         make()

@@ -18,13 +18,23 @@ from mlmap import FitWarning
 @pytest.fixture
 def data(random):
     x, z = random.uniform(0.5, 3, 200), random.normal(size=200)
-    frame = pd.DataFrame({"x": x, "z": z, "g": random.choice(list("abc"), 200), "w": random.uniform(1, 3, 200)})
-    return frame.assign(y=2 * x / (1 + x) + 0.1 * random.normal(size=200), c=random.poisson(x), b=(z + x > random.logistic(2, size=200)) * 1)
+    frame = pd.DataFrame(
+        {"x": x, "z": z, "g": random.choice(list("abc"), 200), "w": random.uniform(1, 3, 200)}
+    )
+    return frame.assign(
+        y=2 * x / (1 + x) + 0.1 * random.normal(size=200),
+        c=random.poisson(x),
+        b=(z + x > random.logistic(2, size=200)) * 1,
+    )
 
 
 def test_kinds_of_weight():
     data = {"y": [1, 2, 4, 9], "w": [1, 2, 3, 0], "on": [1, 1, 1, 0]}
-    for keywords, error in (({"weights": "w"}, 0.5426), ({"var_weights": "w"}, 0.8580), ({"var_weights": "on"}, 0.8819)):
+    for keywords, error in (
+        ({"weights": "w"}, 0.5426),
+        ({"var_weights": "w"}, 0.8580),
+        ({"var_weights": "on"}, 0.8819),
+    ):
         assert_allclose(mlmap.regress("y ~ 1", data, **keywords).stderr()["coef"], error, atol=1e-4)
 
 
@@ -42,7 +52,9 @@ def test_a_held_coefficient_is_an_offset(data):
 
 def test_proportions_with_trials_are_counts(data):
     counts = mlmap.regress("c ~ x", data, "binomial", trials=12)
-    assert_allclose(mlmap.regress("I(c / 12) ~ x", data, "binomial", trials=12).table(), counts.table())
+    assert_allclose(
+        mlmap.regress("I(c / 12) ~ x", data, "binomial", trials=12).table(), counts.table()
+    )
     assert_allclose(counts.predict(data, trials=12).sum(), data.c.sum())
 
 
@@ -52,13 +64,31 @@ def test_a_column_may_share_a_parameters_name(data):
 
 
 def test_intervals_and_residuals_match_statsmodels(data):
-    ours, theirs = mlmap.regress("y ~ x * g", data, var_weights="w"), smf.wls("y ~ x * g", data, weights=data.w).fit()
+    ours, theirs = (
+        mlmap.regress("y ~ x * g", data, var_weights="w"),
+        smf.wls("y ~ x * g", data, weights=data.w).fit(),
+    )
     frame = theirs.get_prediction(data, weights=data.w).summary_frame(0.1)
-    assert_allclose(ours.predict(data, "confidence", level=0.9), frame[["mean", "mean_ci_lower", "mean_ci_upper"]])
-    assert_allclose(ours.predict(data, "prediction", level=0.9), frame[["mean", "obs_ci_lower", "obs_ci_upper"]])
-    for formula, family, peer in (("c ~ x + g", "poisson", sm.families.Poisson()), ("b ~ x + z", "bernoulli", sm.families.Binomial())):
-        ours, theirs = mlmap.regress(formula, data, family), smf.glm(formula, data, family=peer).fit(tol=1e-12)
-        assert_allclose(ours.predict(data, "confidence"), theirs.get_prediction().summary_frame().iloc[:, [0, 2, 3]], rtol=1e-6)
+    assert_allclose(
+        ours.predict(data, "confidence", level=0.9),
+        frame[["mean", "mean_ci_lower", "mean_ci_upper"]],
+    )
+    assert_allclose(
+        ours.predict(data, "prediction", level=0.9), frame[["mean", "obs_ci_lower", "obs_ci_upper"]]
+    )
+    for formula, family, peer in (
+        ("c ~ x + g", "poisson", sm.families.Poisson()),
+        ("b ~ x + z", "bernoulli", sm.families.Binomial()),
+    ):
+        ours, theirs = (
+            mlmap.regress(formula, data, family),
+            smf.glm(formula, data, family=peer).fit(tol=1e-12),
+        )
+        assert_allclose(
+            ours.predict(data, "confidence"),
+            theirs.get_prediction().summary_frame().iloc[:, [0, 2, 3]],
+            rtol=1e-6,
+        )
         for kind in ("response", "pearson", "deviance"):
             assert_allclose(ours.residuals(kind), getattr(theirs, f"resid_{kind}"), atol=1e-7)
 
@@ -72,7 +102,11 @@ def test_marginal_effects_match_statsmodels(data):
     X = data[["x", "z"]].to_numpy()
     theirs = sm.MNLogit(data.g, sm.add_constant(X)).fit(disp=False).get_margeff()
     ours = mlmap.regress(X, data.g, "multinomial").marginal_effects()
-    assert_allclose([ours.estimate, ours.stderr], [theirs.margeff.T.ravel(), theirs.margeff_se.T.ravel()], rtol=1e-5)
+    assert_allclose(
+        [ours.estimate, ours.stderr],
+        [theirs.margeff.T.ravel(), theirs.margeff_se.T.ravel()],
+        rtol=1e-5,
+    )
 
 
 def test_a_marginal_effect_runs_through_every_term(data):
@@ -92,12 +126,27 @@ START = {"top": 1.0, "half": mlmap.positive(5.0)}
 @pytest.mark.parametrize("bars", ["unknown", "relative", "known"])
 def test_curves_match_scipy(data, bars):
     sigma = None if bars == "unknown" else 0.2 / data.w**0.5
-    best, cov = curve_fit(lambda x, a, b: a * x / (b + x), data.x, data.y, sigma=sigma, absolute_sigma=bars == "known", xtol=1e-14, ftol=1e-14)
-    keywords = {"unknown": {}, "relative": {"var_weights": data.w}, "known": {"fixed": {"sigma": sigma}}}[bars]
+    best, cov = curve_fit(
+        lambda x, a, b: a * x / (b + x),
+        data.x,
+        data.y,
+        sigma=sigma,
+        absolute_sigma=bars == "known",
+        xtol=1e-14,
+        ftol=1e-14,
+    )
+    keywords = {
+        "unknown": {},
+        "relative": {"var_weights": data.w},
+        "known": {"fixed": {"sigma": sigma}},
+    }[bars]
     fit = mlmap.fit_curve(saturating, START, data.x, data.y, **keywords)
     assert_allclose(fit.coef, best, rtol=1e-6)
     assert_allclose(fit.cov("expected" if bars == "known" else None).iloc[:2, :2], cov, rtol=1e-5)
-    band, slope = fit.predict([2.0], "confidence"), np.array([2 / (best[1] + 2), -2 * best[0] / (best[1] + 2) ** 2])
+    band, slope = (
+        fit.predict([2.0], "confidence"),
+        np.array([2 / (best[1] + 2), -2 * best[0] / (best[1] + 2) ** 2]),
+    )
     assert_allclose((band.upper - band.lower) / 2, 1.96 * np.sqrt(slope @ cov @ slope), rtol=0.02)
     if bars == "known":
         assert_allclose(fit.chi2, ((fit.residuals() / sigma) ** 2).sum())
@@ -108,14 +157,21 @@ def test_curves_match_scipy(data, bars):
     "keywords",
     [
         {"family": "poisson", "exposure": "w"},
-        {"family": "negative_binomial", "fixed": {"theta": 3.0}, "censor": (None, 4), "weights": "w"},
+        {
+            "family": "negative_binomial",
+            "fixed": {"theta": 3.0},
+            "censor": (None, 4),
+            "weights": "w",
+        },
         {"family": "gaussian", "formulas": {"sigma": "~ x"}},
     ],
 )
 def test_a_curve_shares_every_keyword_with_regress(data, keywords):
     data.loc[3, "x"] = np.nan
     with pytest.warns(FitWarning, match="Dropped 1"):
-        curve = mlmap.fit_curve(lambda p, d: jnp.exp(p[0] + p[1] * d["x"]), np.zeros(2), data, "c", **keywords)
+        curve = mlmap.fit_curve(
+            lambda p, d: jnp.exp(p[0] + p[1] * d["x"]), np.zeros(2), data, "c", **keywords
+        )
         line = mlmap.regress("c ~ x", data, link="log", **keywords)
     assert_allclose(curve.table("HC1"), line.table("HC1"), rtol=1e-6, atol=1e-12)
     assert_allclose(curve.predict(data), line.predict(data), rtol=1e-7)
@@ -125,7 +181,10 @@ def test_a_curve_needs_its_function_again_and_notices_a_changed_one(data, tmp_pa
     factor = np.ones(1)
     fit = mlmap.fit_curve(lambda p, x: saturating(p, x * factor), START, data.x, data.y)
     fit.save(tmp_path / "fit")
-    assert_allclose(mlmap.load(tmp_path / "fit", function=saturating).predict(data.x, "prediction"), fit.predict(None, "prediction"))
+    assert_allclose(
+        mlmap.load(tmp_path / "fit", function=saturating).predict(data.x, "prediction"),
+        fit.predict(None, "prediction"),
+    )
     for without in (mlmap.load(tmp_path / "fit"), pickle.loads(pickle.dumps(fit))):
         with pytest.raises(ValueError, match="function="):
             without.predict([1.0])
@@ -147,4 +206,6 @@ def test_a_curve_needs_its_function_again_and_notices_a_changed_one(data, tmp_pa
 )
 def test_bad_curves_are_named(changes, match):
     with pytest.raises((ValueError, TypeError), match=match):
-        mlmap.fit_curve(**{"function": saturating, "init": START, "x": [1.0, 2, 3], "y": [1.0, 2, 2]} | changes)
+        mlmap.fit_curve(
+            **{"function": saturating, "init": START, "x": [1.0, 2, 3], "y": [1.0, 2, 2]} | changes
+        )

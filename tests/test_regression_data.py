@@ -36,12 +36,18 @@ B = np.array([0, 1, 0, 0, 1, 1])
     ],
 )
 def test_any_coding_of_a_binary_response(small, response, event):
-    for fit in (mlmap.regress("y ~ x", small.assign(y=response), "bernoulli"), mlmap.regress(small.x, response, "bernoulli")):
+    for fit in (
+        mlmap.regress("y ~ x", small.assign(y=response), "bernoulli"),
+        mlmap.regress(small.x, response, "bernoulli"),
+    ):
         assert_allclose(fit.coef.iloc[1], LOGIT_SLOPE, atol=1e-6)
         assert f"y = {event}" in fit.summary()
 
 
-@pytest.mark.parametrize(("y", "match"), [(list("nynnym"), "row 5 has 'm'"), (["no"] * 6, "one class"), ([0] * 6, "separat")])
+@pytest.mark.parametrize(
+    ("y", "match"),
+    [(list("nynnym"), "row 5 has 'm'"), (["no"] * 6, "one class"), ([0] * 6, "separat")],
+)
 def test_a_third_value_or_a_single_class_is_reported(small, y, match):
     with pytest.raises((ValueError, mlmap.FitError), match=match):
         mlmap.regress("y ~ x", small.assign(y=y), "bernoulli")
@@ -54,7 +60,12 @@ COUNTS = [1, 0, 2, 9, 4, 3, 7]
 @pytest.mark.parametrize(
     "data",
     [
-        *(pd.DataFrame({"x": pd.Series(GAPPY, dtype=t), "c": COUNTS, "unused": None}, index=range(7)) for t in (float, object, "Int64", "Float32", "int8[pyarrow]", "double[pyarrow]")),
+        *(
+            pd.DataFrame(
+                {"x": pd.Series(GAPPY, dtype=t), "c": COUNTS, "unused": None}, index=range(7)
+            )
+            for t in (float, object, "Int64", "Float32", "int8[pyarrow]", "double[pyarrow]")
+        ),
         pd.DataFrame({"x": GAPPY, "c": COUNTS}, index=[7] * 7),
         pl.DataFrame({"x": GAPPY, "c": COUNTS}),
         pl.DataFrame({"x": np.array(GAPPY, float), "c": COUNTS}),
@@ -76,7 +87,15 @@ def test_one_policy_for_missing_values(data):
 
 
 def test_one_mask_covers_every_column(random):
-    data = pd.DataFrame({"y": random.poisson(3, 60), "x": random.normal(size=60), "w": 2.0, "t": 1.5, "firm": np.arange(60) // 4})
+    data = pd.DataFrame(
+        {
+            "y": random.poisson(3, 60),
+            "x": random.normal(size=60),
+            "w": 2.0,
+            "t": 1.5,
+            "firm": np.arange(60) // 4,
+        }
+    )
     data["on"] = pd.array(random.random(60) < 0.5, "boolean")
     data["g"] = pd.array(random.choice(["a", "b"], 60), "string")
     for row, name in enumerate(["y", "x", "w", "t", "on", "g"]):
@@ -95,7 +114,16 @@ LETTERS = list("babcac")
 @pytest.mark.parametrize(
     "column",
     [
-        *(pd.Series(LETTERS, dtype=t) for t in (object, "string", "category", pd.ArrowDtype(pa.string()), pd.ArrowDtype(pa.dictionary(pa.int8(), pa.string())))),
+        *(
+            pd.Series(LETTERS, dtype=t)
+            for t in (
+                object,
+                "string",
+                "category",
+                pd.ArrowDtype(pa.string()),
+                pd.ArrowDtype(pa.dictionary(pa.int8(), pa.string())),
+            )
+        ),
         pd.Series(pd.Categorical(LETTERS, list("abcz"))),
         *(pl.Series(LETTERS, dtype=t) for t in (pl.String, pl.Categorical, pl.Enum(list("abc")))),
     ],
@@ -119,10 +147,14 @@ def test_numbers_held_as_text_warn_before_becoming_levels(small, values):
 def test_small_integers_and_truth_values_do_not_wrap(small):
     data = small.assign(a=np.int8([100, 90, 80, 127, 60, 3]), on=B == 1)
     formula = "c ~ I(a * a) + I(on + on) + a:on"
-    assert_allclose(mlmap.regress(formula, data).coef, mlmap.regress(formula, data.astype(float)).coef)
+    assert_allclose(
+        mlmap.regress(formula, data).coef, mlmap.regress(formula, data.astype(float)).coef
+    )
 
 
-@pytest.mark.parametrize("name", ["unit price", "a.b", "class", "C", "log", "Intercept", "größe", "1st", "x:y"])
+@pytest.mark.parametrize(
+    "name", ["unit price", "a.b", "class", "C", "log", "Intercept", "größe", "1st", "x:y"]
+)
 def test_awkward_names(small, name):
     data = small.rename(columns={"x": name})
     for formula in (f"c ~ `{name}`", f"c ~ I(`{name}` + log(1))", "c ~ . - b"):
@@ -166,7 +198,9 @@ def test_what_is_wrong_with_a_formula_is_named(small, formula, match):
         "date": [datetime.date(2020, 1, d + 1) for d in range(6)],
         "text": LETTERS,
     }
-    data = pd.concat([small.assign(**extra), small.x.rename("twice"), small.b.rename("twice")], axis=1)
+    data = pd.concat(
+        [small.assign(**extra), small.x.rename("twice"), small.b.rename("twice")], axis=1
+    )
     with pytest.raises(ValueError, match=match):
         mlmap.regress(formula, data)
 
@@ -177,8 +211,18 @@ def test_a_power_outside_i_warns(small, formula):
         mlmap.regress(formula, small)
 
 
-FRAME = pd.DataFrame({"x": np.random.default_rng(0).uniform(1, 2, 400), "z": np.random.default_rng(1).normal(size=400)})
-FRAME = FRAME.assign(g=np.resize(list("abc"), 400), h=np.resize(list("uuuvvv"), 400), k=np.arange(400) // 100, y=np.sin(np.arange(400.0)))
+FRAME = pd.DataFrame(
+    {
+        "x": np.random.default_rng(0).uniform(1, 2, 400),
+        "z": np.random.default_rng(1).normal(size=400),
+    }
+)
+FRAME = FRAME.assign(
+    g=np.resize(list("abc"), 400),
+    h=np.resize(list("uuuvvv"), 400),
+    k=np.arange(400) // 100,
+    y=np.sin(np.arange(400.0)),
+)
 TERMS = """x z g h C(k) g:h x:g z:x g:z:h C(k):h poly(x,2):h center(z) scale(x) log(x) bs(z,df=4) I(x>1.5)
 C(g,contr.sum) C(k,contr.helmert):z C(g,Treatment('b')) C(h,levels=['v','u']):x cr(x,df=3)""".split()  # noqa: SIM905
 
@@ -191,17 +235,38 @@ def test_designs_equal_formulaics(terms, intercept):
     assert list(fit.coef.index) == list(matrix.columns)
     best = matrix.to_numpy(float) @ np.linalg.lstsq(matrix.to_numpy(float), FRAME.y)[0]
     assert_allclose(matrix.to_numpy(float) @ fit.coef.to_numpy(), best, atol=1e-7)
-    assert_allclose(fit.predict(FRAME.iloc[[7, 3], ::-1].drop(columns="y")), best[[7, 3]], atol=1e-7)
+    assert_allclose(
+        fit.predict(FRAME.iloc[[7, 3], ::-1].drop(columns="y")), best[[7, 3]], atol=1e-7
+    )
 
 
 def test_structured_designs_equal_dense_ones(random):
     n = 30_000
-    data = pd.DataFrame({"g": random.integers(40, size=n), "h": random.integers(3, size=n), "x": random.normal(2015, 1, n), "y": random.poisson(2, n)})
+    data = pd.DataFrame(
+        {
+            "g": random.integers(40, size=n),
+            "h": random.integers(3, size=n),
+            "x": random.normal(2015, 1, n),
+            "y": random.poisson(2, n),
+        }
+    )
     matrix = formulaic.model_matrix("C(g) + C(h) * x", data).to_numpy(float)[:, 1:]
-    expected = mlmap.regress("y ~ C(g) + C(h) * x", data, "negative_binomial", fixed={"theta": 5}).table("HC1")
-    for X in (matrix, np.asfortranarray(matrix), pd.DataFrame(matrix), pl.DataFrame(matrix), sparse.coo_matrix(matrix)):
+    expected = mlmap.regress(
+        "y ~ C(g) + C(h) * x", data, "negative_binomial", fixed={"theta": 5}
+    ).table("HC1")
+    for X in (
+        matrix,
+        np.asfortranarray(matrix),
+        pd.DataFrame(matrix),
+        pl.DataFrame(matrix),
+        sparse.coo_matrix(matrix),
+    ):
         found = mlmap.regress(X, data.y, "negative_binomial", fixed={"theta": 5}).table("HC1")
-        assert_allclose((found.estimate.to_numpy() - expected.estimate)[:-1] / expected.stderr[:-1], 0, atol=1e-5)
+        assert_allclose(
+            (found.estimate.to_numpy() - expected.estimate)[:-1] / expected.stderr[:-1],
+            0,
+            atol=1e-5,
+        )
         assert_allclose(found.stderr, expected.stderr, rtol=1e-6)
 
 
@@ -212,7 +277,11 @@ def test_new_data(small):
         assert_allclose(fit.predict(row), first)
     assert fit.predict(small.assign(g="a").head(0)).shape == (0,)
     assert np.isnan(fit.predict({"g": [None], "x": [1.0]})).all()
-    for row, match in (({"g": ["z"], "x": [0]}, "level 'z'"), ({"g": ["a"]}, "no column 'x'"), ({"g": ["a"], "x": ["0"]}, "x must hold numbers")):
+    for row, match in (
+        ({"g": ["z"], "x": [0]}, "level 'z'"),
+        ({"g": ["a"]}, "no column 'x'"),
+        ({"g": ["a"], "x": ["0"]}, "x must hold numbers"),
+    ):
         with pytest.raises(ValueError, match=match):
             fit.predict(row)
     with pytest.raises(ValueError, match="1 columns"):
@@ -223,7 +292,13 @@ def test_exposure_is_needed_again_to_predict(small):
     named = mlmap.regress("c ~ x", small.assign(t=YEARS), "poisson", exposure="t")
     given = mlmap.regress("c ~ x", small, "poisson", exposure=2 * YEARS, offset=-np.log(2))
     assert_allclose([named.coef["x"], given.coef["x"]], 0.223783, atol=1e-6)
-    assert_allclose([named.predict(small.assign(t=YEARS)).sum(), given.predict(small, exposure=2 * YEARS).sum()], 17)
+    assert_allclose(
+        [
+            named.predict(small.assign(t=YEARS)).sum(),
+            given.predict(small, exposure=2 * YEARS).sum(),
+        ],
+        17,
+    )
     for fit in (named, given):
         with pytest.raises(ValueError, match="exposure="):
             fit.predict(small)
@@ -265,7 +340,9 @@ def test_bad_keywords_are_named(small, keywords, match):
 def test_ordinal_levels_need_a_known_order(random):
     codes, x = np.arange(90) % 3, random.normal(size=90)
     expected = mlmap.regress(x, codes, "ordinal").coef
-    assert_allclose(mlmap.regress(x, np.array(["r2", "r9", "r10"])[codes], "ordinal").coef, expected)
+    assert_allclose(
+        mlmap.regress(x, np.array(["r2", "r9", "r10"])[codes], "ordinal").coef, expected
+    )
     with pytest.raises(ValueError, match="order of the levels"):
         mlmap.regress(x, np.array(["low", "medium", "high"])[codes], "ordinal")
 
@@ -274,7 +351,12 @@ def test_requests_that_cannot_fit_in_memory_are_refused():
     ids = np.arange(50_000)
     with pytest.raises(ValueError, match="identifiers"):
         mlmap.regress("y ~ C(a):C(b)", {"a": ids, "b": ids[::-1], "y": ids * 1.0})
-    fit = mlmap.regress(sparse.eye(100_000), np.arange(100_000) % 3, fixed={"sigma": 1}, prior=mlmap.priors.Normal(scale=1))
+    fit = mlmap.regress(
+        sparse.eye(100_000),
+        np.arange(100_000) % 3,
+        fixed={"sigma": 1},
+        prior=mlmap.priors.Normal(scale=1),
+    )
     assert_allclose(fit.coef.iloc[1:4], [-0.5, 0, 0.5], atol=1e-4)
     assert "Converged" in fit.summary()
     with pytest.raises(ValueError, match="20,000"):

@@ -16,9 +16,18 @@ from mlmap.inference import archive
 
 @pytest.fixture
 def saved(tmp_path, random):
-    data = pd.DataFrame({"x": random.uniform(1, 2, 80), "t": random.uniform(1, 2, 80), "y": random.poisson(3, 80), "secret": "hunter2"})
+    data = pd.DataFrame(
+        {
+            "x": random.uniform(1, 2, 80),
+            "t": random.uniform(1, 2, 80),
+            "y": random.poisson(3, 80),
+            "secret": "hunter2",
+        }
+    )
     data["band"] = pd.cut(data.t, 3)
-    fit = mlmap.regress("y ~ poly(x, 2) + bs(t, df=4) + scale(log(x)):band", data, "poisson", exposure="t")
+    fit = mlmap.regress(
+        "y ~ poly(x, 2) + bs(t, df=4) + scale(log(x)):band", data, "poisson", exposure="t"
+    )
     fit.save(tmp_path / "fit.mlmap")
     return data, fit, tmp_path / "fit.mlmap"
 
@@ -50,11 +59,15 @@ def test_a_fit_opens_whole_and_holds_no_rows(saved):
 
 def test_a_file_of_version_1_still_opens():
     fit = mlmap.load(Path(__file__).parent / "fixtures" / "version_1.mlmap")
-    assert_allclose(fit.table().loc["center(x)"].iloc[:2], [0.466176, 0.170269], atol=1e-6)  # from R
+    assert_allclose(
+        fit.table().loc["center(x)"].iloc[:2], [0.466176, 0.170269], atol=1e-6
+    )  # from R
     assert_allclose(fit.predict({"x": np.arange(6)}).sum(), 17)
 
 
-@pytest.mark.parametrize("damage", ["empty", "truncated", "flipped", "pickle", "npz", "wrong content"])
+@pytest.mark.parametrize(
+    "damage", ["empty", "truncated", "flipped", "pickle", "npz", "wrong content"]
+)
 def test_a_bad_file_gets_a_clear_error(saved, damage):
     _, fit, path = saved
     content = path.read_bytes()
@@ -65,7 +78,14 @@ def test_a_bad_file_gets_a_clear_error(saved, damage):
         archive.write(path, {"kind": "RegressionFit"})
     else:
         flipped = content.replace(fit.coef.to_numpy()[:1].tobytes(), b"\0" * 8)
-        path.write_bytes({"empty": b"", "truncated": content[:-40], "flipped": flipped, "pickle": pickle.dumps(fit)}[damage])
+        path.write_bytes(
+            {
+                "empty": b"",
+                "truncated": content[:-40],
+                "flipped": flipped,
+                "pickle": pickle.dumps(fit),
+            }[damage]
+        )
     with pytest.raises(ValueError, match="not a saved mlmap fit"):
         mlmap.load(path)
 

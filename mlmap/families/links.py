@@ -72,6 +72,7 @@ LINKS = {
         lambda t: t * np.nan,
     ),
 }
+USUAL = ("identity", "log", "logit", "probit", "cloglog", "inverse")
 
 
 def forms(name: str, link: Link, predictor: Any) -> dict[str, Any]:

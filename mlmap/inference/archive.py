@@ -1,14 +1,17 @@
 """The saved form of a fit: a ZIP archive of one JSON header and NumPy arrays. No code, no rows."""
 
 import collections
+import io
 import json
 import os
 import secrets
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
+
+from mlmap.objective.team import Team
 
 FORMAT = "mlmap"
 VERSION = 1
@@ -19,19 +22,13 @@ PathLike = str | os.PathLike[str]
 
 def write(path: PathLike, content: dict[str, Any]) -> None:
     """Write `content` so that `path` holds either its old bytes or all of the new ones."""
-    arrays: list[Any] = []
-    header = json.dumps({"format": FORMAT, "version": VERSION, "content": _encode(content, arrays)})
     target = Path(os.path.realpath(path))
     scratch = target.with_name(f".{secrets.token_hex(8)}.mlmap-part")
     try:
         with open(scratch, "xb") as file:
             if target.exists():
                 scratch.chmod(target.stat().st_mode)
-            with zipfile.ZipFile(file, "w") as archive:
-                archive.writestr(zipfile.ZipInfo(_HEADER), header)
-                for number, array in enumerate(arrays):
-                    with archive.open(f"{number}.npy", "w", force_zip64=True) as member:
-                        np.save(member, array, allow_pickle=False)
+            _dump(content, file)
             file.flush()
             os.fsync(file.fileno())
         os.replace(scratch, target)
@@ -45,21 +42,46 @@ def read(path: PathLike) -> dict[str, Any]:
     """Return what `write` was given."""
     with open(path, "rb") as file:
         try:
-            archive = zipfile.ZipFile(file)
-            # Nothing is compressed, so no file can claim more memory than its own size.
-            if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
-                raise ValueError("it has compressed members")
-            header = json.loads(archive.read(_HEADER))
-            if header["format"] != FORMAT:
-                raise ValueError("its header names another format")
-            if header["version"] <= VERSION:
-                return dict(_decode(header["content"], archive))
+            version, content = _load(file)
         except Exception as error:
             raise damaged(path, error) from error
-    raise ValueError(
-        f"{os.fspath(path)} has format version {header['version']}, from a newer mlmap than this "
-        f"one, which reads up to version {VERSION}. Upgrade mlmap to open it."
-    )
+    if version > VERSION:
+        raise ValueError(
+            f"{os.fspath(path)} has format version {version}, from a newer mlmap than this one, "
+            f"which reads up to version {VERSION}. Upgrade mlmap to open it."
+        )
+    return dict(content)
+
+
+def gathered(team: Team, content: Any) -> list[Any]:
+    """Return every process's `content`, which travels in the same form as in a file."""
+    if team.size == 1:
+        return [content]
+    _dump(content, buffer := io.BytesIO())
+    return [_load(io.BytesIO(payload))[1] for payload in team.gather(buffer.getvalue())]
+
+
+def _dump(content: Any, file: IO[bytes]) -> None:
+    arrays: list[Any] = []
+    header = json.dumps({"format": FORMAT, "version": VERSION, "content": _encode(content, arrays)})
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr(zipfile.ZipInfo(_HEADER), header)
+        for number, array in enumerate(arrays):
+            with archive.open(f"{number}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
+
+
+def _load(file: IO[bytes]) -> tuple[int, Any]:
+    archive = zipfile.ZipFile(file)
+    # Nothing is compressed, so no file can unpack to more than its own size.
+    if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
+        raise ValueError("it has compressed members")
+    header = json.loads(archive.read(_HEADER))
+    if header["format"] != FORMAT:
+        raise ValueError("its header names another format")
+    return header["version"], _decode(header["content"], archive) if header[
+        "version"
+    ] <= VERSION else None
 
 
 def damaged(path: PathLike, error: Exception) -> ValueError:

@@ -8,7 +8,7 @@ import numpy as np
 from mlmap.errors import warn
 from mlmap.inference.problem import Options
 from mlmap.inference.record import inestimable
-from mlmap.inference.sandwich import cluster_codes
+from mlmap.inference.sandwich import check_clusters, cluster_codes
 from mlmap.inference.search import search
 from mlmap.inference.solved import Solved
 from mlmap.objective.base import Array
@@ -28,9 +28,11 @@ def bootstrap(solved: Solved, draws: int, seed: int, cluster: Any, show: bool | 
         )
     likelihood.require_independent(solved.x, "The bootstrap")
     weights = np.ones(likelihood.n_rows) if likelihood.weights is None else likelihood.weights
-    codes = (
-        None if cluster is None else cluster_codes(solved.column(cluster, "cluster"), weights)[0]
-    )
+    codes = None
+    if cluster is not None:
+        (part,) = solved.rows.parts()
+        codes, ids = cluster_codes(part.column(cluster, "cluster"), weights)
+        check_clusters(len(ids))
     # A frequency weight stands for that many rows, each of which is drawn on its own.
     units = weights if codes is None else (np.bincount(codes, weights) > 0).astype(float)
     if abs(units - units.round()).max() > 1e-9:
@@ -43,7 +45,7 @@ def bootstrap(solved: Solved, draws: int, seed: int, cluster: Any, show: bool | 
             resampled = problem.reweighted(
                 counts if codes is None else counts[codes] * weights, start
             )
-            refit = Solved(resampled, search(resampled, Options(), Progress(False)), solved.column)
+            refit = Solved(resampled, search(resampled, Options(), Progress(False)))
             # A runaway estimate is kept: it is an extreme draw, and dropping it would bias the rest.
             if refit.verdict.status != "not_converged":
                 row[:] = layout.values(refit.x)

@@ -192,7 +192,10 @@ def _walk(
     if abs(rise(point.x - step * direction) - height) < 0.3 * height:
         return "flat_bottomed", x
     # A step that leapt onto a plateau may have cleared a dip, which is then at the wall's foot.
-    falls = point.gradient @ direction < 0 and direction @ objective.curvature(point.x).times(direction[:, None])[:, 0] < 0
+    falls = (
+        point.gradient @ direction < 0
+        and direction @ objective.curvature(point.x).times(direction[:, None])[:, 0] < 0
+    )
     return "plateau" if falls else "one_sided", x
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from mlmap.errors import choose, listing
 from mlmap.objective.base import Array, Likelihood, Objective, Sum
+from mlmap.objective.devices import requested
 from mlmap.objective.parameters import Layout
 from mlmap.solvers.proximal import Lasso
 from mlmap.solvers.stochastic import SGD, sgd
@@ -32,6 +33,7 @@ class Options:
             value = getattr(self, name)
             if not isinstance(value, numbers.Integral) or value < least:
                 raise ValueError(f"{name} is {value!r}, expected a whole number, {least} or more.")
+        requested(self.device)
         choose("on_failure", self.on_failure, ("raise", "return"))
 
 

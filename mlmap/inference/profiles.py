@@ -88,7 +88,9 @@ class Profile:
         stiffness = _STIFFNESS / self.error**2
         spring = Spring(self.quantity, value + slope / stiffness, stiffness)
         problem = self.solved.problem
-        pulled = replace(problem, priors=[*problem.priors, spring], start=start, nearly_convex=True, warm=True)
+        pulled = replace(
+            problem, priors=[*problem.priors, spring], start=start, nearly_convex=True, warm=True
+        )
         outcome = search(pulled, Options(), Progress(False))
         self.progress.step()
         if outcome.verdict.status == "not_converged":

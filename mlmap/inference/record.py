@@ -1,5 +1,6 @@
 """What a fit found, as plain data: all that is saved, and all that needs no rows."""
 
+import math
 import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlmap.objective.base import Array
+from mlmap.objective.devices import rows_of
 from mlmap.objective.parameters import Shape
 
 
@@ -69,10 +71,14 @@ def row_key(columns: Iterable[Any], *selection: Any) -> dict[str, Any]:
     """
 
     def checksum(array: Any, limit: int) -> int:
-        array = np.atleast_1d(array[:: len(array) // limit + 1] if np.ndim(array) else array)
+        array = np.atleast_1d(
+            rows_of(array, slice(0, None, len(array) // limit + 1)) if np.ndim(array) else array
+        )
         return zlib.crc32(np.ascontiguousarray(array, float).data)
 
     return {
-        "columns": [checksum(column, 2**18 // (1 + np.size(column[:1]))) for column in columns],
+        "columns": [
+            checksum(column, 2**18 // (1 + math.prod(column.shape[1:]))) for column in columns
+        ],
         "selection": [None if part is None else checksum(part, 2**20) for part in selection],
     }

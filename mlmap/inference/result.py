@@ -117,7 +117,9 @@ class Fit:
 
     def _errors(self, kind: str | None = None, cluster: Any = None) -> Errors:
         if kind is not None or cluster is not None:
-            return self._rows("This kind of covariance").errors(kind, cluster)
+            solved = self._rows("This kind of covariance")
+            with solved.rows.team.together():
+                return solved.errors(kind, cluster)
         if self._record.errors is None:
             require_dense(self._record.n_params)
             self._record.errors = self._rows("The covariance").errors()

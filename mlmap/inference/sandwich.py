@@ -1,5 +1,6 @@
 """The spread of the rows' scores, which is the middle of every robust covariance."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -7,50 +8,79 @@ import pandas as pd
 from scipy import sparse
 
 from mlmap.errors import warn
+from mlmap.inference.archive import gathered
 from mlmap.objective.base import Array, Likelihood
+from mlmap.objective.team import Team
 
 FEW_CLUSTERS = 10
 
 
-def meat(
-    likelihood: Likelihood,
-    x: Array,
-    basis: Array,
-    clusters: Array | None = None,
-    inflation: Array | None = None,
-) -> Array:
-    """Return the sum of the outer products of the scores along `basis`, by row or by cluster."""
-    size = basis.shape[1]
-    sums = np.zeros((size if clusters is None else clusters.max() + 1, size))
+def by_row(likelihood: Likelihood, x: Array, basis: Array, inflation: Array | None = None) -> Array:
+    """Return the weighted sum of the outer products of the rows' scores along `basis`."""
+    sums = np.zeros((basis.shape[1],) * 2)
+    for rows, scores, weights in _counted(likelihood, x, basis):
+        scores = (
+            scores * np.sqrt(weights if inflation is None else weights * inflation[rows])[:, None]
+        )
+        sums += scores.T @ scores
+    return sums
+
+
+def by_cluster(parts: Iterable[Any], cluster: Any, x: Array, basis: Array, team: Team) -> Array:
+    """Return each cluster's summed score, one a row. A cluster may span several parts."""
+    labels, sums = np.zeros(0, object), np.zeros((0, basis.shape[1]))
+    for part in parts:
+        codes, ids = cluster_codes(part.column(cluster, "cluster"), part.likelihood.weights)
+        local = np.zeros((len(ids), basis.shape[1]))
+        for rows, scores, weights in _counted(part.likelihood, x, basis):
+            present, places = np.unique(codes[rows], return_inverse=True)
+            local[present] += _indicator(places, weights) @ scores
+        labels, sums = _merged([labels, ids], [sums, local])
+    if team.size > 1:
+        labels, sums = _merged(*zip(*gathered(team, [list(map(str, labels)), sums])))
+    check_clusters(len(labels))
+    return sums
+
+
+def _counted(
+    likelihood: Likelihood, x: Array, basis: Array
+) -> Iterator[tuple[slice, Array, Array]]:
     for rows, scores in likelihood.scores(x, basis):
         weights = np.ones(len(scores)) if likelihood.weights is None else likelihood.weights[rows]
-        if not weights.all():
-            scores = np.where(weights[:, None] > 0, scores, 0.0)
-        if clusters is None:
-            scores = (
-                scores
-                * np.sqrt(weights if inflation is None else weights * inflation[rows])[:, None]
-            )
-            sums += scores.T @ scores
-        else:
-            present, local = np.unique(clusters[rows], return_inverse=True)
-            sums[present] += sparse.csc_array((weights, local, np.arange(len(local) + 1))) @ scores
-    return sums if clusters is None else sums.T @ sums
+        yield (
+            rows,
+            scores if weights.all() else np.where(weights[:, None] > 0, scores, 0.0),
+            weights,
+        )
 
 
-def cluster_codes(ids: Any, weights: Array | None) -> tuple[Array, int]:
-    """Return a code for each row's cluster, and the number of clusters that carry weight."""
-    codes = pd.factorize(ids)[0]
-    counted = np.ones(len(codes), bool) if weights is None else weights > 0
-    if (codes[counted] < 0).any():
-        row = np.flatnonzero(counted & (codes < 0))[0]
-        raise ValueError(f"cluster has a missing id in row {row}. Give every row a cluster.")
-    count = np.count_nonzero(np.bincount(codes[counted]))
+def _indicator(codes: Array, weights: Array) -> Any:
+    return sparse.csc_array((weights, codes, np.arange(len(codes) + 1)))
+
+
+def _merged(labels: Any, sums: Any) -> tuple[Array, Array]:
+    codes, distinct = pd.factorize(np.concatenate([np.asarray(part, object) for part in labels]))
+    return distinct, _indicator(codes, np.ones(len(codes))) @ np.vstack(sums)
+
+
+def cluster_codes(ids: Any, weights: Array | None) -> tuple[Array, Array]:
+    """Return a code for each row's cluster, and the ids of the clusters that carry weight."""
+    counted = np.arange(len(ids)) if weights is None else np.flatnonzero(weights)
+    codes = np.zeros(len(ids), int)
+    codes[counted], distinct = pd.factorize(ids[counted])
+    if codes.min() < 0:
+        raise ValueError(
+            f"cluster has a missing id in row {codes.argmin()}. Give every row a cluster."
+        )
+    return codes, np.asarray(distinct, object)
+
+
+def check_clusters(count: int) -> None:
+    """Raise or warn if there are too few clusters."""
     if count < 2:
         raise ValueError("cluster has only one value. Clustered errors need at least two clusters.")
     if count < FEW_CLUSTERS:
         warn(f"There are only {count} clusters. Errors from so few are often much too small.")
-    return np.maximum(codes, 0), int(count)
 
 
 def square_root(matrix: Array, inverse: bool = False) -> Array:

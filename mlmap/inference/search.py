@@ -7,7 +7,7 @@ import numpy as np
 
 from mlmap.inference.problem import Options, Problem
 from mlmap.inference.verdict import Verdict, judge
-from mlmap.objective.base import Array, Objective, Point, Sum
+from mlmap.objective.base import Array, Objective, Point
 from mlmap.objective.workers import serial_blas
 from mlmap.randomness import generator
 from mlmap.solvers.local import Solution, filled, scales, signs
@@ -92,7 +92,11 @@ def _from_one_start(problem: Problem, options: Options, progress: Progress) -> O
     best = best or _by_newton(problem, progress, bold)
     if best.verdict.cause in _STUCK and not problem.kinked:
         rounded = _by_rounding(problem, best.x, best.peak, progress)
-        best = rounded if rounded and rounded.value < best.value + 1e-7 * (1 + abs(best.value)) else best
+        best = (
+            rounded
+            if rounded and rounded.value < best.value + 1e-7 * (1 + abs(best.value))
+            else best
+        )
     return _second_opinions(problem, best, progress)
 
 
@@ -108,7 +112,9 @@ def _second_opinions(problem: Problem, best: Outcome, progress: Progress) -> Out
     unconfirmed = thorough and len(progress.history) > _LONG_PATH and rows * len(start) < 1e5
     random, scale = generator(), filled(best.peak, start)
     for attempt, spread in enumerate(_RETRIES if thorough else _RETRIES[:1]):
-        doubtful = best.verdict.cause in suspects or (unconfirmed and best.verdict.cause == "converged")
+        doubtful = best.verdict.cause in suspects or (
+            unconfirmed and best.verdict.cause == "converged"
+        )
         if not doubtful or progress.count > _PATIENCE:
             break
         # Exactly on a special value, such as zero, even the derivatives can mislead.
@@ -122,7 +128,9 @@ def _second_opinions(problem: Problem, best: Outcome, progress: Progress) -> Out
         if best.verdict.cause == "converged":  # only a clearly higher maximum displaces a maximum
             unconfirmed = abs(gain) > 0.1
             best = other if gain > 0.1 and other.verdict.cause == "converged" else best
-        elif (gain > 1e-4 and other.verdict.cause != "spike") or (best.verdict.failed and gain > -1e-6):
+        elif (gain > 1e-4 and other.verdict.cause != "spike") or (
+            best.verdict.failed and gain > -1e-6
+        ):
             best = other  # even if it is no maximum: a lower one would mislead
     return best
 
@@ -195,21 +203,29 @@ def _by_proximal(problem: Problem, progress: Progress) -> Outcome:
 
 
 def _by_optimiser(problem: Problem, options: Options, progress: Progress) -> Outcome:
-    priors = [*problem.priors, *([problem.lasso.subgradient()] if problem.lasso else [])]
-    objective = Sum(problem.likelihood, *priors)
-    unit = unit_of(started(objective.slope(problem.start)))
+    objective, start = problem.objective, problem.start
+    unit = unit_of(started(objective.slope(start)))
     scale = np.ones(objective.size) if problem.scale is None else problem.scale
     x = descend(
-        options.solver, problem.likelihood, priors, problem.start, scale, options.seed, progress
+        options.solver,
+        problem.likelihood,
+        problem.priors,
+        problem.lasso,
+        start,
+        scale,
+        options.seed,
+        progress,
     )
-    point, peak = objective.slope(x), np.zeros(len(x))
-    verdict = Verdict("budget")
-    if not point.finite or _may_be_stationary(objective, point):
+    point, peak, verdict = objective.slope(x), np.zeros(len(x)), Verdict("budget")
+    # Steps that ignore an L1 term's kink never reach its zeros, and so never its optimum.
+    if not point.finite or (problem.lasso is None and _may_be_stationary(objective, point)):
         point = objective.expand(x) if point.finite and len(x) <= WIDE else point
         peak = peak if point.hessian is None else scales(point.hessian)
         verdict = judge(problem, objective, Solution(point, peak), unit)
     verdict = Verdict("budget") if verdict.cause == "stalled" else verdict
-    return Outcome(x, point.value, verdict, problem.objective.slope(x), peak)
+    return Outcome(
+        x, point.value + (problem.lasso.value(x) if problem.lasso else 0.0), verdict, point, peak
+    )
 
 
 def _may_be_stationary(objective: Objective, point: Point) -> bool:

@@ -1,7 +1,9 @@
 """A solved problem that still has its rows: the source of whatever is computed later."""
 
+from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,9 +11,10 @@ from mlmap.errors import choose
 from mlmap.inference import geometry, messages
 from mlmap.inference.problem import Problem
 from mlmap.inference.record import Errors, Record, inestimable
-from mlmap.inference.sandwich import cluster_codes, meat, square_root
+from mlmap.inference.sandwich import by_cluster, by_row, square_root
 from mlmap.inference.search import Outcome
 from mlmap.objective.base import Array, Held, Objective, require_dense
+from mlmap.objective.team import Team
 from mlmap.solvers.local import filled
 from mlmap.solvers.strategy import WIDE
 
@@ -19,14 +22,24 @@ KINDS = ("observed", "expected", "HC0", "HC1", "HC2", "HC3")
 _LARGE = 5e6  # rows times parameters, past which default errors wait until they are asked for
 
 
-class Solved:
-    """A problem and its outcome. Regression extends this with what only a family can know.
+class Rows(NamedTuple):
+    """A fit's rows, in parts. A part has a ``likelihood``, and ``column(given, argument)``.
 
-    `column` returns one value for each fitted row, from a column's name or from an array.
+    That returns one value for each of its rows, from a column's name or from an array.
     """
 
-    def __init__(self, problem: Problem, outcome: Outcome, column: Any = None) -> None:
-        self.problem, self.outcome, self.column = problem, outcome, column
+    parts: Callable[[], Iterable[Any]]
+    team: Team = Team()
+    device: str = "cpu"
+    notes: Callable[[], list[str]] = list
+
+
+class Solved:
+    """A problem and its outcome. Regression extends this with what only a family can know."""
+
+    def __init__(self, problem: Problem, outcome: Outcome, rows: Rows | None = None) -> None:
+        self.problem, self.outcome = problem, outcome
+        self.rows = rows or Rows(lambda: [SimpleNamespace(likelihood=problem.likelihood)])
         self.layout, self.x, self.verdict = problem.layout, outcome.x, outcome.verdict
         self.free = np.arange(self.layout.size) if outcome.free is None else outcome.free
 
@@ -94,11 +107,17 @@ class Solved:
         if likelihood.smoothed([self.x]) is None:
             information = basis.T @ likelihood.curvature(self.x).times(basis)
         else:
-            information = meat(likelihood, self.x, basis)
+            information = self.summed(lambda part: by_row(part.likelihood, self.x, basis), basis)
         return self.inverted(information, basis), "the scores (the optimum is on a kink)"
 
-    def leverages(self) -> Array:
-        """Return each row's leverage."""
+    def summed(self, function: Callable[[Any], Array], basis: Array) -> Array:
+        """Return the sum over all parts of a matrix that is square in the columns of `basis`."""
+        return self.rows.team.sum(
+            sum(map(function, self.rows.parts()), np.zeros((basis.shape[1],) * 2))
+        )
+
+    def leverages(self) -> Callable[[Any], Array]:
+        """Return the function that gives the leverages of a part's rows."""
         raise ValueError(
             "HC2 and HC3 need leverages, which only regress and fit_curve have. "
             'Use kind="HC0" or "HC1".'
@@ -150,26 +169,21 @@ class Solved:
         n, k, dof = likelihood.total_weight or 0.0, self.n_coefficients, self.dof
         if kind == "HC1" and n <= k:
             raise ValueError(f"HC1 needs more rows than coefficients, but there are {n:g} and {k}.")
-        bread, codes, inflation = self.information(None)[0], None, None
-        factor, label = (n / (n - k) if kind == "HC1" else 1.0), f"the {kind} sandwich"
+        bread = self.information(None)[0]
         if cluster is not None:
-            codes, groups = cluster_codes(self.column(cluster, "cluster"), likelihood.weights)
-            factor = groups / (groups - 1) * ((n - 1) / (n - k) if kind == "HC1" else 1.0)
+            sums = by_cluster(self.rows.parts(), cluster, self.x, bread, self.rows.team)
+            groups, small = len(sums), (n - 1) / (n - k) if kind == "HC1" else 1.0
             label = f"{groups:,} clusters, with factor G/(G-1)" + "·(n-1)/(n-k)" * (kind == "HC1")
-            dof = dof if dof == np.inf else groups - 1
-        elif kind in ("HC2", "HC3"):
-            inflation = self._inflation(kind)
-        middle = factor * meat(likelihood, self.x, bread, codes, inflation)
-        return bread @ square_root(middle), label, dof
+            root = bread @ square_root(groups / (groups - 1) * small * sums.T @ sums)
+            return root, label, dof if dof == np.inf else groups - 1
+        leverages = self.leverages() if kind in ("HC2", "HC3") else None
 
-    def _inflation(self, kind: str) -> Array:
-        remainder = 1 - self.leverages()
-        if (remainder < 1e-9).any():
-            raise ValueError(
-                f"{kind} is undefined: row {remainder.argmin()} has leverage 1, so it alone "
-                'determines a coefficient. Use kind="HC1", or merge its level with another.'
-            )
-        return remainder ** (-1 if kind == "HC2" else -2)
+        def spread(part: Any) -> Array:
+            inflation = _inflation(leverages(part), kind) if leverages else None
+            return by_row(part.likelihood, self.x, bread, inflation)
+
+        middle = (n / (n - k) if kind == "HC1" else 1.0) * self.summed(spread, bread)
+        return bread @ square_root(middle), f"the {kind} sandwich", dof
 
     def log_evidence(self) -> float:
         """Return Laplace's approximation to the integral over the natural values."""
@@ -222,9 +236,10 @@ class Solved:
             history=-np.array(history),
             **details,
         )
-        record.notes += [caveat] if caveat else []
         if self.errors_are_cheap:
             record.errors, record.log_evidence = self.errors(), self.log_evidence()
+        record.device = self.rows.device
+        record.notes += self.rows.notes() + ([caveat] if caveat else [])
         return record
 
     def _log_likelihood(self, log_posterior: float) -> float:
@@ -243,3 +258,12 @@ class Solved:
         near = np.isfinite(limits) & (abs(now - limits) <= 1e-3 * abs(before - limits))
         away = np.isinf(limits) & (abs(now) > 2 * abs(before))
         return [float(limit) if plain else None for limit, plain in zip(limits, near | away)]
+
+
+def _inflation(leverages: Array, kind: str | None) -> Array:
+    if (leverages > 1 - 1e-9).any():
+        raise ValueError(
+            f"{kind} is undefined: row {leverages.argmax()} has leverage 1, so it alone determines "
+            'a coefficient. Use kind="HC1", or merge its level with another.'
+        )
+    return (1 - leverages) ** (-1 if kind == "HC2" else -2)

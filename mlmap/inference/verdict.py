@@ -28,7 +28,7 @@ STATUS = {
     "budget": "not_converged",
     "diverged": "not_converged",
 }
-FAILURES = ("unbounded", "not_converged")
+FAILURES = ("unbounded", "not_converged", "invalid")
 
 
 def _empty() -> Array:
@@ -143,7 +143,9 @@ class _Case:
 
     def has_diverged(self, point: Point) -> bool:
         blurred = np.linalg.norm(self.peak * np.spacing(point.x)) > _BLURRED
-        return bool(blurred or max(self.peak.max(), -point.value) > DIVERGED or self.far_gone(point).any())
+        return bool(
+            blurred or max(self.peak.max(), -point.value) > DIVERGED or self.far_gone(point).any()
+        )
 
     def spike(self, point: Point) -> Verdict:
         """Diagnose a likelihood that grows without limit: in every row, or only in some."""
@@ -159,10 +161,8 @@ class _Case:
         backed = point.x.copy()
         backed[axes] = self.origin[axes]
         likelihood = self.problem.likelihood
-        gains = likelihood.log_densities(self.whole(point.x)) - likelihood.log_densities(
-            self.whole(backed)
-        )
-        gains = gains if likelihood.weights is None else gains[likelihood.weights > 0]
+        after, before = (likelihood.counted_log_densities(self.whole(x)) for x in (point.x, backed))
+        gains = after - before
         rest = np.setdiff1d(np.arange(len(point.x)), axes)
         finite = abs(self.problem.layout.values(self.whole(point.x))).max() < DIVERGED
         if not (len(gains) > 1 and finite and (gains > 3).all()):

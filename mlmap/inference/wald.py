@@ -47,5 +47,5 @@ def table(index: Sequence[Any], value: Array, error: Array, dof: Any, ends: Arra
     with np.errstate(all="ignore"):
         statistic = np.where(error > 0, value / error, np.nan)
     p_value = 2 * special.stdtr(dof, -abs(statistic))
-    cells = np.array([value, error, statistic, p_value, *ends]).reshape(len(COLUMNS), -1)
+    cells = np.array([value, error, statistic, p_value, *ends])
     return pd.DataFrame(cells.T, index, COLUMNS.copy())

@@ -80,7 +80,9 @@ class Likelihood(Objective):
     """An objective that sums one negative log-density a row, each times a weight."""
 
     n_rows: int | None  # None where the function returns only a total
+    length: int  # rows of data, which a total also has
     weights: Array | None
+    placement: Any = None  # the devices, if not the host
     caveat: str | None = None  # anything the summary should say about the derivatives
 
     @abstractmethod
@@ -96,8 +98,49 @@ class Likelihood(Objective):
         """Return the same likelihood with these weights in place of its own."""
 
     @abstractmethod
-    def minibatches(self, size: int) -> Callable[[Array, Array], Point]:
-        """Return a function of ``x`` and `size` row numbers that sums over those rows alone."""
+    def as_function(self) -> Any:
+        """Return the same likelihood as a `FunctionLikelihood`, which JAX can trace whole."""
+
+    def take(self, rows: slice | Array) -> "Likelihood":
+        """Return the likelihood of some of the rows, if they are independent."""
+        raise NotImplementedError
+
+    def can_thin(self, n_rows: int) -> bool:
+        """Whether so many of the rows could stand in for all of them."""
+        return False
+
+    def thinned(self, stride: int) -> "Objective | None":
+        if not self.can_thin(self.length // stride):
+            return None
+        return self.take(slice(0, None, stride)).standing_for(
+            self.length if self.weights is None else self.weights.sum()
+        )
+
+    def standing_for(self, total_weight: float) -> "Likelihood | None":
+        """Return the likelihood with its weights scaled up to this total."""
+        weights = np.ones(self.length) if self.weights is None else self.weights
+        return self.reweighted(weights * (total_weight / weights.sum())) if weights.any() else None
+
+    def kink_sizes(self, x: Array) -> Array | None:
+        """Return the mean size of the argument of each kink, or None if there is none."""
+        return None
+
+    def rounded(self, widths: Array) -> "Likelihood":
+        """Return the likelihood with each kink rounded to its width."""
+        return self
+
+    def smoothed(self, points: Sequence[Array]) -> Callable[[float], Objective] | None:
+        if self.kink_sizes(points[0]) is None:
+            return None
+        sizes = np.nan_to_num([self.kink_sizes(x) for x in points], nan=0.0, posinf=0.0)
+        # The first point sets the widths, unless it sits on the kink itself.
+        unit = np.maximum(sizes[0], 1e-3 * sizes.max(0))
+        return lambda width: self.rounded(width * np.where(unit > 0, unit, 1.0))
+
+    def counted_log_densities(self, x: Array) -> Array:
+        """Return the log-densities of the rows that have any weight."""
+        values = self.log_densities(x)
+        return values if self.weights is None else values[self.weights > 0]
 
     def require_independent(self, x: Array, purpose: str) -> None:
         """Raise if a row's log-density is seen to depend on other rows."""

@@ -12,6 +12,14 @@ from jax.tree_util import keystr
 
 from mlmap.errors import listing
 from mlmap.objective.base import Array
+from mlmap.objective.devices import is_resident
+
+
+class NoRows(ValueError):
+    """There is nothing to fit. In one chunk of a stream, that is no error."""
+
+    def __init__(self, message: str = "data has no rows.") -> None:
+        super().__init__(message)
 
 
 def is_frame(data: Any) -> bool:
@@ -143,7 +151,7 @@ def check_weights(weights: Any, n_rows: int, argument: str = "weights") -> Array
             f"{argument} must be finite and not negative, but row {bad[0]} has {array[bad[0]]}."
         )
     if not array.any():
-        raise ValueError(f"{argument} are all zero, which leaves no rows to fit.")
+        raise NoRows(f"{argument} are all zero, which leaves no rows to fit.")
     return np.array(array, float)
 
 
@@ -165,7 +173,9 @@ class Dataset:
 
     def _without_text(self, data: dict[Any, Any]) -> dict[Any, Any]:
         for name, column in data.items():
-            if (_is_whole(column) or getattr(column, "ndim", 0) == 1) and not isinstance(column, jax.Array):
+            if (_is_whole(column) or getattr(column, "ndim", 0) == 1) and not isinstance(
+                column, jax.Array
+            ):
                 self.omitted |= {name: "text or date"} if _numbers_or_none(column) is None else {}
         return {name: column for name, column in data.items() if name not in self.omitted}
 
@@ -227,7 +237,9 @@ def _is_whole(node: Any) -> bool:
 
 
 def _as_leaf(leaf: Any) -> Any:
-    if isinstance(leaf, jax.Array | str | int):  # a count or a flag may steer the function
+    if is_resident(leaf) or isinstance(leaf, str | int):  # a count or a flag may steer the function
+        return leaf
+    if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
         return leaf
     if isinstance(leaf, float | list | range) or hasattr(leaf, "__array__"):
         return as_column(leaf)

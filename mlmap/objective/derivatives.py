@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlmap.objective import kinks
-from mlmap.objective.base import Array
+from mlmap.objective.base import Array, Point
 from mlmap.objective.graph import Graph, compiled
+from mlmap.randomness import generator
 
 # Directions are taken together until their intermediate values hold about this many cells.
 _CELLS = 2**24
@@ -28,10 +29,10 @@ def log_densities(graph: Graph, x: Any, block: Block, rules: Any = None) -> Any:
     """Evaluate `graph` on a block. JAX can trace this."""
     if block.widths is not None:
         rules = {**(rules or {}), **kinks.rounding(kinks.kink_sites(graph, 1), block.widths)}
-    return graph(block.constants, _arguments(graph, x, block), rules)[0]
+    return graph(block.constants, arguments(graph, x, block), rules)[0]
 
 
-def _arguments(graph: Graph, x: Any, block: Block) -> list[Any]:
+def arguments(graph: Graph, x: Any, block: Block) -> list[Any]:
     # Widened here, a block at a time, so that float32 data is never copied whole.
     pairs = zip(block.arrays, graph.arguments[1:])
     return [x, *(None if a is None else a.astype(graph.avals[i].dtype) for a, i in pairs)]
@@ -65,7 +66,7 @@ def _scores(graph: Graph, x: Any, block: Block, directions: Any) -> Any:
 
 def _kink_sizes(graph: Graph, x: Any, block: Block) -> Any:
     sites = kinks.kink_sites(graph, 1)
-    return kinks.argument_sizes(graph, sites, block.constants, _arguments(graph, x, block))
+    return kinks.argument_sizes(graph, sites, block.constants, arguments(graph, x, block))
 
 
 class Derivatives:
@@ -74,9 +75,15 @@ class Derivatives:
     A *slope* is the gradient with the value appended.
     """
 
-    def __init__(self, graph: Graph, size: int) -> None:
+    def __init__(self, graph: Graph, size: int, on_device: bool = False) -> None:
         self.graph, self.size = graph, size
-        self.width = int(np.clip(_CELLS // max(graph.largest, size), 1, min(size, 256) or 1))
+        self.width = int(
+            np.clip(
+                _CELLS * (32 if on_device else 1) // max(graph.largest, size),
+                1,
+                min(size, 256) or 1,
+            )
+        )
         # Where second derivatives cost next to nothing, one compilation serves for both orders.
         self.cheap = self.width == size and graph.largest * size <= 2**17
 
@@ -112,3 +119,34 @@ class Derivatives:
 
     def kink_sizes(self, x: Array, block: Block) -> Array:
         return self._call(_kink_sizes, x, block)
+
+
+def differences(slope: Callable[[Array], Point], x: Array, directions: Array) -> Array:
+    """Return the Hessian times each direction, by central differences of the gradient."""
+
+    def change(step: float, direction: Array) -> Array:
+        return (
+            (slope(x + step * direction).gradient - slope(x - step * direction).gradient) / step / 2
+        )
+
+    columns = []
+    for direction in directions.T:
+        length = direction @ direction or 1.0
+        step = 1e-6 * (abs(x) @ abs(direction) / length or length**-0.5)
+        rough = change(step, direction)
+        bend = abs(direction @ rough)
+        # The second step is a fixed, small share of a standard error, whatever the units.
+        fine = change(min(1e-4 / np.sqrt(bend), 1e6 * step), direction) if bend > 0 else rough
+        columns.append(fine if np.isfinite(fine).all() else rough)
+    return np.array(columns).T.reshape(directions.shape)
+
+
+def estimate_diagonal(times: Callable[[Array], Array], size: int) -> Array:
+    """Return a stand-in for the diagonal: the scaling that gives the Hessian rows of unit norm."""
+    random, scale = generator(0), np.ones(size)
+    for _ in range(4):
+        probes = random.standard_normal((4, size)) / scale
+        products = np.array([times(probe[:, None])[:, 0] for probe in probes]) / scale
+        norms = np.sqrt((products**2).mean(0))
+        scale *= np.sqrt(np.where(norms > 0, norms, 1.0))
+    return scale**2

@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
 from mlmap.objective.base import Array, total
+from mlmap.objective.devices import rows_of
 
 Rows = slice | Array
 
@@ -35,6 +37,14 @@ class Piece(ABC):
     @abstractmethod
     def matrix(self) -> Any:
         """Return the columns as a float64 array, dense or sparse."""
+
+    @abstractmethod
+    def operands(self) -> list[Any]:
+        """Return arrays with one entry a row, from which `product` can work."""
+
+    @abstractmethod
+    def product(self, coefficients: Any, *operands: Any) -> Any:
+        """Return `matvec` for any rows of the `operands`. JAX can trace this."""
 
     def loaded(self) -> "Piece":
         """Return the piece in a form that is quick to use several times."""
@@ -70,6 +80,12 @@ class Ones(Piece):
     def matrix(self) -> Array:
         return np.ones((self.n_rows, 1))
 
+    def operands(self) -> list[Any]:
+        return []
+
+    def product(self, coefficients: Any, *operands: Any) -> Any:
+        return coefficients
+
 
 class Columns:
     """Separate vectors that act as one matrix, and are stacked only a block at a time."""
@@ -97,7 +113,7 @@ class Dense(Piece):
         self.n_rows, self.width = source.shape
 
     def take(self, rows: Rows) -> Piece:
-        source = self.source[rows]
+        source = rows_of(self.source, rows)
         if isinstance(source, np.ndarray) and source.itemsize not in source.strides:
             source = np.asfortranarray(source)  # BLAS needs one axis to be contiguous
         return Dense(source, self.shift, self.far)
@@ -124,6 +140,14 @@ class Dense(Piece):
     def matrix(self) -> Array:
         array = np.asarray(self.source, np.float64)
         return array if self.shift is None else array - self.shift
+
+    def operands(self) -> list[Any]:
+        return [np.asarray(self.source) if isinstance(self.source, Columns) else self.source]
+
+    def product(self, coefficients: Any, *operands: Any) -> Any:
+        if self.shift is None or self.far:
+            return coefficients @ (operands[0] - self.shift.copy() if self.far else operands[0]).T  # type: ignore[union-attr]
+        return coefficients @ operands[0].T - (coefficients @ self.shift.copy())[:, None]
 
     def select(self, columns: Array) -> Piece:
         shift = None if self.shift is None else self.shift[columns]
@@ -158,6 +182,13 @@ class Codes(Piece):
 
     def squares(self, weights: Array) -> Array:
         return self.rmatvec(self.scaled(weights)[None])[0]
+
+    def operands(self) -> list[Any]:
+        return [self.codes, self.values]
+
+    def product(self, coefficients: Any, *operands: Any) -> Any:
+        picked = jnp.pad(coefficients, ((0, 0), (0, 1))).T[operands[0]].T
+        return picked if operands[1] is None else picked * operands[1]
 
     def matrix(self) -> Any:
         present = self.codes < self.width
@@ -195,6 +226,17 @@ class Sparse(Piece):
 
     def matrix(self) -> Any:
         return self.source
+
+    def operands(self) -> list[Any]:
+        # Every row is padded to the longest, so that rows can be sharded and drawn like any others.
+        counts = np.diff(self.source.indptr)
+        present = np.arange(counts.max(initial=1)) < counts[:, None]
+        columns, values = np.zeros(present.shape, np.int32), np.zeros(present.shape)
+        columns[present], values[present] = self.source.indices, self.source.data
+        return [columns, values]
+
+    def product(self, coefficients: Any, *operands: Any) -> Any:
+        return (coefficients.T[operands[0]] * operands[1][..., None]).sum(1).T
 
 
 def _cross(a: Piece, b: Piece, weights: Array) -> Array:

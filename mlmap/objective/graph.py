@@ -21,6 +21,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from mlmap.objective.devices import host
+
 _CACHE_SIZE = 256
 _LIBRARIES = (str(Path(jax.__file__).parent), str(Path(__file__).parents[1] / "objective"))
 _compiled: OrderedDict[Hashable, Callable[..., Any]] = OrderedDict()
@@ -183,7 +185,9 @@ def trace(function: Callable[..., Any], *arguments: Any) -> tuple[Graph, list[An
     """Trace `function` in float64 and return its graph and copies of the arrays it captured."""
 
     def attempt() -> tuple[Graph, list[Any]]:
-        with jax.enable_x64(True):  # a new lambda each time, or JAX would reuse an old trace
+        # The precision keeps a GPU from doing a user's float32 products in TF32.
+        with jax.enable_x64(True), jax.default_matmul_precision("highest"):
+            # A new lambda each time, or JAX would reuse an old trace.
             return flatten(jax.make_jaxpr(lambda *args: function(*args))(*arguments))
 
     graph, constants = attempt()
@@ -212,10 +216,10 @@ def compiled(key: Hashable, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap `function` so that it runs in float64 on any thread."""
+    """Wrap `function` so that it runs in float64 on any thread, on the host unless its data is not."""
 
     def wrapped(*args: Any) -> Any:
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), jax.default_device(host()):
             return function(*args)
 
     return wrapped

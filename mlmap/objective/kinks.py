@@ -4,13 +4,12 @@ The slope of a rounded kink is a subgradient of the sharp one, so following the 
 rounding shrinks both finds the sharp optimum and certifies it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from mlmap.objective.base import Array
 from mlmap.objective.graph import Graph, Op, Rules
 
 # Each as (a + sign * |argument|) with its argument: max(a, b) = (a + b) / 2 + |a - b| / 2.
@@ -59,13 +58,3 @@ def argument_sizes(graph: Graph, sites: list[int], constants: Any, arguments: An
 
     graph(constants, arguments, _rules(sites, measure))
     return jnp.stack(sizes)
-
-
-def unit_widths(sizes: Sequence[Array]) -> Array:
-    """Return the width that counts as 1 for each kink, from its sizes at a few points.
-
-    The first point decides, unless it sits on the kink itself.
-    """
-    table = np.nan_to_num(np.array(sizes), nan=0.0, posinf=0.0)
-    widths = np.maximum(table[0], 1e-3 * table.max(0))
-    return np.where(widths > 0, widths, 1.0)

@@ -8,12 +8,16 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from mlmap.objective import kinks
-from mlmap.objective.base import Array, Curvature, Likelihood, Objective, Point, add_points, total
-from mlmap.objective.design import Design, Ones, Rows
+from mlmap.objective.base import Array, Curvature, Likelihood, Point, add_points, total
+from mlmap.objective.data import Dataset
+from mlmap.objective.design import Dense, Design, Ones, Rows
+from mlmap.objective.function import FunctionLikelihood
 from mlmap.objective.kernel import ROWS, RowDensity
+from mlmap.objective.program import Program
 from mlmap.objective.workers import fold_blocks, map_blocks, row_slices, thread_count
 
 _BLOCK_CELLS = 2**19  # 4 MB, which stays in cache between the two products of a gradient
@@ -48,7 +52,8 @@ class LinearLikelihood(Likelihood):
         weights: Array | None = None,
     ) -> None:
         self.density, self.predictors, self.columns = density, predictors, columns
-        self.weights, self.n_rows = weights, predictors[0].design.n_rows
+        self.weights = weights
+        self.n_rows = self.length = predictors[0].design.n_rows
         # Shared values act like intercepts, which spares them a case of their own.
         self.groups = [*predictors]
         if density.n_shared:
@@ -239,30 +244,26 @@ class LinearLikelihood(Likelihood):
     def reweighted(self, weights: Array) -> "LinearLikelihood":
         return LinearLikelihood(self.density, self.predictors, self.columns, weights)
 
-    def thinned(self, stride: int) -> Objective | None:
+    def can_thin(self, n_rows: int) -> bool:
         width = max(group.design.width for group in self.groups)
-        if self.n_rows // stride < max(2000, 20 * width, 10 * self.size):
-            return None
-        sample = self.take(slice(0, None, stride))
-        weights = np.ones(sample.n_rows) if sample.weights is None else sample.weights
-        if not weights.any():
-            return None
-        return sample.reweighted(weights * (self.total_weight / weights.sum()))
+        return n_rows >= max(2000, 20 * width, 10 * self.size)
 
     def is_piecewise_linear(self, x: Array) -> bool:
         """Whether the density has kinks, and no other curvature, in its first predictor."""
         if not self.density.sites:
             return False
         block = self.take(slice(0, 64))
-        return bool((block._rows(block._loaded(), x, 2)[1 + self.density.n_slots] == 0).mean() > 0.3)
+        return bool(
+            (block._rows(block._loaded(), x, 2)[1 + self.density.n_slots] == 0).mean() > 0.3
+        )
 
-    def smoothed(self, points: Sequence[Array]) -> Callable[[float], Objective] | None:
-        if not self.density.sites:
-            return None
+    def kink_sizes(self, x: Array) -> Array | None:
         block = self.blocks[0]
-        unit = kinks.unit_widths([block._rows(block._loaded(), x, None).mean(1) for x in points])
-        return lambda width: LinearLikelihood(
-            self.density.rounded(width * unit), self.predictors, self.columns, self.weights
+        return block._rows(block._loaded(), x, None).mean(1) if self.density.sites else None
+
+    def rounded(self, widths: Array) -> "LinearLikelihood":
+        return LinearLikelihood(
+            self.density.rounded(widths), self.predictors, self.columns, self.weights
         )
 
     @property
@@ -270,5 +271,41 @@ class LinearLikelihood(Likelihood):
         dense = sum(group.count * group.design.dense_width for group in self.groups)
         return dense > 30 and dense * self.n_rows > 2**20
 
-    def minibatches(self, size: int) -> Callable[[Array, Array], Point]:
-        return lambda x, rows: self.take(rows).slope(x)
+    @property
+    def arrays(self) -> list[Any]:
+        """The largest arrays, as they are held now."""
+        pieces = [piece for design, _, _ in self.predictors for piece in design.pieces]
+        return [*self.columns, *(piece.source for piece in pieces if isinstance(piece, Dense))]
+
+    def as_function(self) -> FunctionLikelihood:
+        density = self.density
+        data = [
+            ([p.operands() for p in design.pieces], offset) for design, _, offset in self.predictors
+        ]
+
+        def log_densities(x: Any, data: Any) -> Any:
+            lines = []
+            for (design, count, _), part, (operands, offset) in zip(
+                self.predictors, self.parts, data[0]
+            ):
+                coefficients = x[part].reshape(count, design.width)
+                terms = [
+                    p.product(coefficients[:, at], *arrays)
+                    for p, at, arrays in zip(design.pieces, design.parts, operands)
+                ]
+                line = total(
+                    terms + ([] if offset is None else [offset[None]]) or [jnp.zeros((count, 1))]
+                )
+                lines.extend(jnp.broadcast_to(line, (count, len(data[1][0]))))
+            shared = list(x[self.size - density.n_shared :])
+            row = jax.vmap(
+                lambda lines, columns: density.row(
+                    [*lines, *shared], columns, (density.constants, None)
+                )
+            )
+            return row(lines, data[1])
+
+        program = Program(
+            log_densities, self.size, Dataset((data, list(self.columns))), "the family"
+        )
+        return FunctionLikelihood(program, self.weights)

@@ -10,10 +10,11 @@ import numpy as np
 
 from mlmap.errors import listing, warn
 from mlmap.objective.base import Array
-from mlmap.objective.data import Dataset, wide_dtype
+from mlmap.objective.broadcasting import accidental_square
+from mlmap.objective.data import Dataset, NoRows, wide_dtype
+from mlmap.objective.devices import rows_of
 from mlmap.objective.graph import Graph, trace
 from mlmap.objective.independence import rowwise
-from mlmap.objective.inspection import accidental_square
 
 
 class Traced(NamedTuple):
@@ -44,6 +45,10 @@ class Program:
     ) -> None:
         self.function, self.size, self.data, self.label = function, size, data, label
         self.dtypes = [wide_dtype(array) for array in data.arrays]
+        if any(array.ndim for array in data.arrays) and not any(
+            a.ndim and len(a) for a in data.arrays
+        ):
+            raise NoRows
         self.whole = self._trace([array.shape for array in data.arrays])
         self._widen_truth_values()
         graph = self.whole.graph
@@ -55,7 +60,7 @@ class Program:
         self.by_row = [a.shape[:1] == (self.length,) for a in data.arrays]
         self._parts: dict[int, Traced | None] = {}
         if self.n_values == 0 or (self.n_values is None and lengths == {0}):
-            raise ValueError("data has no rows.")
+            raise NoRows
 
     def _trace(self, shapes: Sequence[tuple[int, ...]]) -> Traced:
         def flat(x: Any, *arrays: Any) -> Any:
@@ -145,5 +150,6 @@ class Program:
     def select(self, arrays: Sequence[Any], rows: slice | Array) -> list[Any]:
         """Return these rows of `arrays`."""
         return [
-            a[rows] if a is not None and by_row else a for a, by_row in zip(arrays, self.by_row)
+            rows_of(a, rows) if a is not None and by_row else a
+            for a, by_row in zip(arrays, self.by_row)
         ]

@@ -122,3 +122,13 @@ def log_gamma_ratio(x: Any, step: Any) -> Any:
     main = (z + step - 0.5) * log1p(step / z) - step + _stirling_tail(z + step) - _stirling_tail(z)
     shift = step * log1p(_SHIFT / near) - log(_rising(near + step) * (1 / _rising(near)))
     return main + jnp.where(small, shift, 0.0)
+
+
+def _in_place_of(function: Any) -> Any:
+    return lambda op, x: function(x) if x.dtype == jnp.float64 else op.bind(x)
+
+
+# Rules that put these functions into a user's graph. The gamma function's gives NaN at a negative
+# argument, so it suits only a solver that can hand such a case on.
+LOG_RULES = {"log": _in_place_of(log), "log1p": _in_place_of(log1p)}
+RULES = LOG_RULES | {"lgamma": _in_place_of(log_gamma)}

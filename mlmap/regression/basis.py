@@ -12,6 +12,7 @@ from scipy import sparse
 
 from mlmap.objective.base import Array
 from mlmap.objective.design import Dense, Design
+from mlmap.objective.devices import is_resident, rows_of
 from mlmap.regression.recipes import Built
 from mlmap.solvers.local import whiten
 from mlmap.solvers.strategy import WIDE
@@ -29,21 +30,37 @@ class Basis(NamedTuple):
     owners: Array
     offset: Array | None  # the part of the predictor that held coefficients make
 
+    def on(self, built: Built) -> "Basis":
+        """Return the same basis on other rows. It must have been made `reusable`."""
+        design, offset = _without_held(built, self.origin, np.isin(built.order, self.owners))
+        pairs = zip(design.pieces, self.design.pieces)
+        pieces = [
+            Dense(new.source, old.shift, old.far) if isinstance(old, Dense) else new
+            for new, old in pairs
+        ]  # type: ignore[attr-defined]
+        return self._replace(design=Design(pieces, design.n_rows), offset=offset)
 
-def conditioned(built: Built, held: dict[int, float], centre: bool, rotate: bool) -> Basis:
+
+def _without_held(built: Built, origin: Array, free: Array) -> tuple[Design, Array | None]:
+    if free.all():
+        return built.design, None
+    held = built.design.select(np.flatnonzero(~free))
+    offset = held.loaded().matvec(origin[built.order[~free]][None])[0]
+    return built.design.select(np.flatnonzero(free)), np.broadcast_to(offset, held.n_rows)
+
+
+def conditioned(
+    built: Built, held: dict[int, float], centre: bool, rotate: bool, reusable: bool
+) -> Basis:
     """Return a basis for the coefficients that are not `held`.
 
-    `centre` lets the intercept absorb the columns' means, and `rotate` lets columns be mixed.
+    `centre` lets the intercept absorb the columns' means, and `rotate` lets columns be mixed. A
+    `reusable` basis keeps the design's structure, so that it can be put on other rows.
     """
-    design, owners, offset, origin = built.design, built.order, None, np.zeros(len(built.names))
+    origin, free = np.zeros(len(built.names)), np.ones(len(built.order), bool)
     if held:
-        origin[list(held)] = list(held.values())
-        is_held = np.isin(owners, list(held))
-        offset = (
-            design.select(np.flatnonzero(is_held)).loaded().matvec(origin[owners[is_held]][None])[0]
-        )
-        offset = np.broadcast_to(offset, design.n_rows)
-        design, owners = design.select(np.flatnonzero(~is_held)), owners[~is_held]
+        origin[list(held)], free = list(held.values()), ~np.isin(built.order, list(held))
+    (design, offset), owners = _without_held(built, origin, free), built.order[free]
     raw, shift = design, np.zeros(design.width)
     if centre and built.intercept and 0 not in held:
         pieces = [_centred(piece) if isinstance(piece, Dense) else piece for piece in design.pieces]
@@ -60,7 +77,11 @@ def conditioned(built: Built, held: dict[int, float], centre: bool, rotate: bool
         return Basis(design, matrix, origin, owners, offset)
     mixing = np.eye(design.width)
     mixing[:1] -= shift
-    if 0 < design.n_rows * design.width <= _SMALL and design.width - design.dense_width <= 64:
+    small = 0 < design.n_rows * design.width <= _SMALL
+    small = small and not any(
+        is_resident(getattr(piece, "source", None)) for piece in design.pieces
+    )
+    if small and not reusable and design.width - design.dense_width <= 64:
         array = design.toarray()
         rotation = _rotation(array) if rotate else None
         if rotation is not None:
@@ -73,7 +94,7 @@ def conditioned(built: Built, held: dict[int, float], centre: bool, rotate: bool
 
 
 def _centred(piece: Dense) -> Dense:
-    sample = np.asarray(piece.source[:: piece.n_rows // 500 + 1], float)
+    sample = np.asarray(rows_of(piece.source, slice(0, None, piece.n_rows // 500 + 1)), float)
     deviations = sample - sample[0]  # exactly zero for a constant column
     shift = sample[0] + deviations.mean(0)
     return Dense(piece.source, shift, bool((abs(shift) > _FAR * abs(deviations).max(0)).any()))

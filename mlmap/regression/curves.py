@@ -13,17 +13,20 @@ from mlmap.objective.data import Dataset, as_column
 from mlmap.objective.function import FunctionLikelihood
 from mlmap.objective.parameters import Layout, Leaf
 from mlmap.objective.program import Program
+from mlmap.objective.streams import Stream
+from mlmap.objective.team import Team
 from mlmap.priors import Jeffreys
+from mlmap.reading import on_device
 from mlmap.regression import starts
-from mlmap.regression.interface import finish
 from mlmap.regression.mean_function import LABEL, Inputs, MeanFunction
 from mlmap.regression.model import Model
 from mlmap.regression.observation import Observation
 from mlmap.regression.prediction import source_of
 from mlmap.regression.recipes import Recipe
 from mlmap.regression.result import RegressionFit
-from mlmap.regression.sample import Sample, read_sample
+from mlmap.regression.sample import Reader, Sample
 from mlmap.regression.specification import Keywords, split_keywords
+from mlmap.regression.steps import finish
 
 
 def fit_curve(
@@ -72,6 +75,11 @@ def fit_curve(
         raise ValueError(
             "fit_curve takes neither Jeffreys' prior nor a categorical family. Use regress or fit."
         )
+    if isinstance(x, Stream) or Team.of(options.device).size > 1:
+        raise ValueError(
+            "fit_curve needs all its rows in one process. For a stream or a cluster use fit; to fit "
+            "each process's rows alone, pass device=jax.local_devices()[0]."
+        )
     layout = Layout.of(init, root="coef")
     inputs = Inputs(
         lambda free, x: function(layout.natural(free), x),
@@ -84,10 +92,12 @@ def fit_curve(
             f"{LABEL.capitalize()} returns {inputs.n_rows} values for this x, but y has {len(y)}."
         )
     source = source_of(x, False, "x", inputs.n_rows)
-    sample = read_sample(source, y, Recipe([]), settings, "Curve", inputs.checks())
+    reader = Reader(source.columns, y, Recipe([]), settings, "Curve")
+    table = reader.gather(source, **inputs.checks())
+    table.dropped.reported()
+    sample = reader.first(table, "identity")
     sample.spec.n_curve = len(layout.names)
-    model = CurveModel(sample, settings, options, function, layout, inputs)
-    return finish(model, model.mean_function)
+    return finish(lambda: CurveModel(sample, settings, options, function, layout, inputs))
 
 
 class CurveModel(Model):
@@ -182,10 +192,13 @@ class CurveModel(Model):
         return likelihood
 
     def _problem(self) -> Problem:
-        return Problem(self.layout, self._likelihood(), self.layout.start)
+        self.likelihood = on_device(self._likelihood(), self.options.device)
+        return Problem(self.layout, self.likelihood, self.layout.start)
 
     def rebuilt(self, problem: Problem) -> Problem:
-        return replace(super().rebuilt(problem), likelihood=self._likelihood())
+        return replace(
+            super().rebuilt(problem), likelihood=on_device(self._likelihood(), self.options.device)
+        )
 
     def curve(self) -> FunctionLikelihood:
         return self.natural_inputs.on(self.sample.table)

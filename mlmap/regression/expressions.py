@@ -82,6 +82,7 @@ class Expression:
     def __init__(self, text: str, is_code: bool) -> None:
         self.text, self.is_code, self._quoted = text, is_code, {}
         self.variables: list[str] = []
+        self.learns = False  # whether it needs all the training rows at once
 
         def alias(match: re.Match[str]) -> str:
             if match[1] is None:
@@ -90,9 +91,7 @@ class Expression:
             return next(reversed(self._quoted))
 
         if is_code:
-            self.tree = ast.parse(
-                QUOTED.sub(alias, text), mode="eval"
-            ).body
+            self.tree = ast.parse(QUOTED.sub(alias, text), mode="eval").body
         else:
             self.tree, self._quoted = ast.Name("_quoted"), {"_quoted": text}
         self._check(self.tree)
@@ -115,6 +114,7 @@ class Expression:
             allowed = _dotted(node.func) in _functions() and all(
                 k.arg and k.arg[0] != "_" and k.arg != "out" for k in node.keywords
             )
+            self.learns |= _dotted(node.func) in _STATEFUL
             children = [*node.args, *(keyword.value for keyword in node.keywords)]
         elif any(operators):
             allowed = all(type(op) in _OPERATORS or type(op) in _LOGIC for op in operators if op)

@@ -41,6 +41,19 @@ def observed_levels(values: Any) -> tuple[Array, list[Any]]:
     return codes if present.all() else (np.cumsum(present) - 1)[codes], levels
 
 
+def match_levels(column: Any, levels: list[Any], name: str) -> Array:
+    """Return the place of each value among `levels`, whatever order the column has them in."""
+    codes, present = observed_levels(column)
+    known = {level: code for code, level in enumerate(levels)}
+    unseen = [level for level in present if level not in known]
+    if unseen:
+        raise ValueError(
+            f"{name} has the level {listing(map(repr, unseen))}, which the fit has not seen. "
+            f"Its levels are {listing(map(repr, levels), 12)}."
+        )
+    return np.array([known[level] for level in present], np.intp)[codes]
+
+
 class Factor:
     """An expression's values on some rows. `state` keeps what it learnt from the training rows."""
 
@@ -71,7 +84,7 @@ class Factor:
         if self.training:
             self._learn(column, marked)
         elif state["levels"] is not None:
-            self.codes = self._matched(column)
+            self.codes = match_levels(column, self.state["levels"], self.name)
         else:
             self.fields = {self.name: self._numbers(column)}
 
@@ -84,7 +97,7 @@ class Factor:
             self.state["levels"], self.fields = None, {self.name: self._numbers(column)}
         elif marked is not None and marked.levels is not None:
             self.state["levels"] = [label(level) for level in marked.levels]
-            self.codes = self._matched(column)
+            self.codes = match_levels(column, self.state["levels"], self.name)
         else:
             self.codes, self.state["levels"] = observed_levels(column)
             if marked is None and self.name not in self.table.declared:
@@ -107,17 +120,6 @@ class Factor:
                 "outside the function's domain. Change the term, or leave such rows out."
             )
         return np.asarray(column, float)
-
-    def _matched(self, column: Any) -> Array:
-        codes, levels = observed_levels(column)
-        known = {level: code for code, level in enumerate(self.state["levels"])}
-        unseen = [level for level in levels if level not in known]
-        if unseen:
-            raise ValueError(
-                f"{self.name} has the level {listing(map(repr, unseen))}, which the fit has not "
-                f"seen. Its levels are {listing(map(repr, known), 12)}."
-            )
-        return np.array([known[level] for level in levels], np.intp)[codes]
 
     def encoded(self, reduced: bool) -> Encoded:
         """Return the factor's columns, less one if `reduced`."""

@@ -1,5 +1,6 @@
 """Assemble a regression's rows, designs and priors into a problem for the engine."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -19,10 +20,13 @@ from mlmap.objective.function import FunctionLikelihood
 from mlmap.objective.linear import LinearLikelihood, Predictor
 from mlmap.objective.parameters import Layout, Leaf, LinearLeaf, make_leaf
 from mlmap.objective.program import Program
+from mlmap.objective.team import Team
 from mlmap.priors import Jeffreys
 from mlmap.priors.terms import Assignment, assign
+from mlmap.reading import described, on_device
 from mlmap.regression import starts
 from mlmap.regression.basis import Basis, conditioned
+from mlmap.regression.fitted import Fitted
 from mlmap.regression.observation import Observation
 from mlmap.regression.recipes import INTERCEPT
 from mlmap.regression.sample import Sample, offset_of
@@ -33,18 +37,47 @@ from mlmap.solvers.strategy import WIDE
 class Model:
     """A family whose parameters are linear predictors, shared values, or known."""
 
-    def __init__(self, sample: Sample, keywords: Keywords, options: Options) -> None:
-        self.sample, self.keywords, self.options = sample, keywords, options
+    mean_function: Any = None  # a user's, in place of the first linear predictor
+    is_whole = True  # whether `sample` is all the rows, rather than examples of them
+
+    def __init__(
+        self, sample: Sample, keywords: Keywords, options: Options, reusable: bool = False
+    ) -> None:
+        self.keywords, self.options, self.reusable = keywords, options, reusable
         self.spec, self.observation = sample.spec, sample.spec.observation
+        notes = sample.table.dropped.notes()
+        self._read(sample)
+        self.labels = {name: self._labels(name) for name in self.built}
+        self.bases = {name: self._basis(name) for name in self.built}
+        self._levels: dict[str, tuple[Array, float]] = {}
+        self._check_fixed()
+        self.layout = self._layout()
+        self.problem = self._problem()
+        self.rows = described(lambda: [self], self.likelihood, Team(), None, notes)
+
+    def _read(self, sample: Sample) -> None:
+        self.sample = sample
         self.built = {
             name: recipe.build(sample.table) for name, recipe in self.spec.recipes.items()
         }
         self.offset, self.multiplier = offset_of(self.spec, sample.table)
-        self.labels = {name: self._labels(name) for name in self.built}
-        self.bases = {name: self._basis(name) for name in self.built}
-        self._check_fixed()
-        self.layout = self._layout()
-        self.problem = self._problem()
+
+    def on(self, sample: Sample) -> "Model":
+        """Return the same model on other rows. It must have been made `reusable`."""
+        twin = copy.copy(self)
+        twin._read(sample)
+        twin.bases = {name: basis.on(twin.built[name]) for name, basis in self.bases.items()}
+        twin.likelihood = on_device(twin._likelihood(), self.options.device)
+        return twin
+
+    def column(self, given: Any, argument: str) -> Any:
+        """Return one more value for each fitted row, from a column's name or from an array."""
+        return self.sample.table.column(given, argument)
+
+    def fitted(self, values: Array) -> Fitted:
+        """Return the model on its rows, at these natural values."""
+        offsets = (self.offset, self.multiplier)
+        return Fitted(self.spec, values, self.built, self.sample.columns, offsets, self.curve())
 
     def _prefixes(self, name: str) -> list[str]:
         """Return what goes before the names of each of a parameter's predictors."""
@@ -93,7 +126,7 @@ class Model:
         centre = not (
             isinstance(prior, Mapping) and any(str(key).endswith(INTERCEPT) for key in prior)
         )
-        return conditioned(self.built[name], self._held(name), centre, rotate=prior is None)
+        return conditioned(self.built[name], self._held(name), centre, prior is None, self.reusable)
 
     def _linear_leaf(self, names: list[str]) -> LinearLeaf:
         bases = [self.bases[name] for name in names for _ in range(self.observation.size(name))]
@@ -153,21 +186,34 @@ class Model:
 
     def _level_start(self, name: str, value: Any) -> Array:
         """Return the free coefficients that make a predictor about constant at `value`."""
+        if name not in self._levels:
+            self._levels[name] = self._level(name)
+        unit, offset = self._levels[name]
+        return np.outer(starts.on_link(self.observation, name, value) - offset, unit).ravel()
+
+    def _level(self, name: str) -> tuple[Array, float]:
+        """Return the free coefficients of a predictor of 1, and the typical offset."""
         (design, _, offset), basis = self.predictor(name), self.bases[name]
-        level = starts.on_link(self.observation, name, value)
-        if offset is not None:
-            is_log = self.observation.link_of(name) == "log"
-            level = level - (
-                offset.max() + np.log(np.exp(offset - offset.max()).mean())
-                if is_log
-                else offset.mean()
-            )
         unit = np.zeros(design.width)
         if self.built[name].intercept and basis.owners[:1].tolist() == [0]:
             unit[0] = 1 / basis.matrix[0, 0]
-        elif level.any() and 0 < design.width <= WIDE:
+        elif 0 < design.width <= WIDE and not self.spec.recipes[name].absorbed:
             unit = starts.least_squares(design, np.ones(design.n_rows))[0]
-        return np.outer(level, unit).ravel()
+        if offset is None or self.observation.link_of(name) != "log":
+            return unit, 0.0 if offset is None else offset.mean()
+        return unit, offset.max() + np.log(np.exp(offset - offset.max()).mean())
+
+    def start_for(self, y: Array, rows: Any) -> Array:
+        """Return a start for some of the rows alone, if their response is `y`."""
+        columns = {key: column[rows] for key, column in self.sample.columns.items()} | {"y": y}
+        values = starts.constants(self.sample._replace(columns=columns), y)
+        levels = [self._level_start(name, values[name]) for name in self.built]
+        constraint = self.observation.constraint
+        shared = [
+            np.ravel(constraint(name).free(np.asarray(values[name])))
+            for name in self.observation.shared
+        ]
+        return np.concatenate(levels + shared)
 
     def _layout(self) -> Layout:
         tree, leaves, values = self._coefficients()
@@ -218,9 +264,15 @@ class Model:
         return LinearLikelihood(density, predictors, list(sample.columns.values()), sample.weights)
 
     def _problem(self) -> Problem:
-        likelihood: Any = self._likelihood()
-        kinked = likelihood.is_piecewise_linear(self.layout.start)
-        problem = Problem(self.layout, likelihood, self.layout.start, nearly_convex=True, kinked=kinked)
+        linear: Any = self._likelihood()
+        self.likelihood, start = on_device(linear, self.options.device), self.layout.start
+        problem = Problem(
+            self.layout,
+            self.likelihood,
+            start,
+            nearly_convex=True,
+            kinked=linear.is_piecewise_linear(start),
+        )
         if self.options.solver is not None:  # first-order steps need columns of one size
             n = self.sample.table.n_rows
             sizes = [

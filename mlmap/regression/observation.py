@@ -133,7 +133,9 @@ class Observation:
         if side is not None:
             limits["y"] = jnp.where(side == 0, jnp.inf, y - (self._support.discrete & (side > 0)))
         # All limits go through one copy of the tails, which may be long to compile.
-        tails = dict(zip(limits, jax.vmap(self._tails, (None, 0))(values, jnp.stack([*limits.values()]))))
+        tails = dict(
+            zip(limits, jax.vmap(self._tails, (None, 0))(values, jnp.stack([*limits.values()])))
+        )
         low, high = tails.get("low"), tails.get("high")
         for way in self.sides:
             ends = _only_if(side == way, (tails["y"], high) if way > 0 else (low, tails["y"]))

@@ -16,10 +16,10 @@ from mlmap.objective.base import Array
 from mlmap.priors import Laplace, Prior
 from mlmap.priors.terms import Assignment, with_priors
 from mlmap.randomness import generator
-from mlmap.regression.interface import result_of, sample_of
 from mlmap.regression.model import Model
 from mlmap.regression.result import RegressionFit
 from mlmap.regression.specification import split_keywords
+from mlmap.regression.steps import model_of, result_of
 from mlmap.solvers.progress import Progress
 
 
@@ -152,7 +152,7 @@ def path(
         raise ValueError(
             "path needs a prior with a strength, such as Laplace(scale=1.0), and no solver."
         )
-    model = Model(sample_of(formula, data, settings, intercept), settings, options)
+    model = model_of(formula, data, settings, options, intercept)
     assignment = model.assignment(settings.prior)
     if any(prior.is_open for prior, _ in assignment) or not any(
         len(entries) for _, entries in assignment
@@ -187,7 +187,7 @@ def _follow(
         if outcome.verdict.failed or outcome.verdict.cause == "exact":
             return
         progress.step()
-        problem = replace(problem, start=outcome.x)
+        problem = replace(problem, start=outcome.x, warm=True)
         yield float(strength), posterior, outcome
 
 

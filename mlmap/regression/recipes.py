@@ -112,7 +112,7 @@ class Recipe:
                 f"X has shape {matrix.shape}, but the fit has {self.width} columns. "
                 "For a single row, use X.reshape(1, -1)."
             )
-        return Sparse(matrix) if sparse.issparse(matrix) else Dense(np.asarray(matrix))
+        return Sparse(matrix) if sparse.issparse(matrix) else Dense(matrix)
 
 
 def _multiply(parts: list[Encoded], first: int, dense: list[Any], coded: list[Any]) -> None:

@@ -10,7 +10,7 @@ from mlmap.errors import listing
 from mlmap.families.supports import SUPPORTS
 from mlmap.objective.base import Array
 from mlmap.objective.data import is_numeric
-from mlmap.regression.factors import observed_levels
+from mlmap.regression.factors import match_levels, observed_levels
 from mlmap.regression.table import Table
 
 MAX_LEVELS = 100
@@ -76,6 +76,11 @@ def as_levels(column: Any, name: str, ordinal: bool) -> tuple[Array, list[Any]]:
         order = np.argsort([int(part[2]) for part in parts if part], kind="stable")
         codes, levels = np.argsort(order)[codes], [levels[i] for i in order]
     return codes.astype(float), levels
+
+
+def matched(column: Any, levels: list[Any], name: str) -> Array:
+    """Return the codes of a response whose levels are known."""
+    return match_levels(column, levels, name).astype(float)
 
 
 def as_successes(y: Array, trials: Array, name: str, table: Table) -> Array:

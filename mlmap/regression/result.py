@@ -83,7 +83,7 @@ class RegressionFit(Fit):
                     "offset=, exposure= and the like describe new rows. Pass new_data too."
                 )
             solved = self._rows("This, without new_data,")
-            return solved.fitted, solved.sample.table
+            return solved.fitted, solved.model.sample.table
         spec, function = self._spec, self._function
         if spec is None or (spec.n_curve and function is None):
             raise ValueError(

@@ -7,11 +7,10 @@ import numpy as np
 
 from mlmap.errors import choose, listing
 from mlmap.families.family import Family
-from mlmap.families.links import LINKS
-from mlmap.families.registry import CATEGORICAL
+from mlmap.families.links import LINKS, USUAL
 from mlmap.families.supports import SUPPORTS
 from mlmap.objective.base import Array
-from mlmap.objective.data import as_column, check_weights, is_numeric
+from mlmap.objective.data import NoRows, as_column, check_weights, is_numeric
 from mlmap.regression import response
 from mlmap.regression.expressions import Expression, Marked
 from mlmap.regression.observation import Observation
@@ -22,6 +21,8 @@ from mlmap.regression.table import Source, Table
 
 _MAX_COUNT_LIMIT = 2**14
 _LIMITS = [key for argument in ("censor", "truncate") for key in response.limit_keys(argument)]
+# Narrowest first, as a density may seem to add up on a support that is wider than its own.
+_GUESSES = ("binary", "count", "unit", "positive", "nonnegative", "real")
 
 
 class Sample(NamedTuple):
@@ -31,102 +32,211 @@ class Sample(NamedTuple):
     table: Table
     columns: dict[str, Array]  # those of the observation, in its order
     weights: Array | None
-    notes: list[str]
 
 
-def read_sample(
-    source: Source,
-    y: Any,
-    recipe: Recipe,
-    keywords: Keywords,
-    title: str,
-    curve_inputs: dict[str, Any] | None = None,
-) -> Sample:
-    """Gather the rows. `y` is an `Expression` of the source's columns, or the response itself."""
-    family = family_of(keywords.family, keywords.link, 2)
-    _check_names(family, keywords)
-    recipes = {family.first: replace_intercept(recipe, family)}
-    for name in (name for name in family.links if name in keywords.formulas):
-        parsed = parse(keywords.formulas[name], source.columns, f"formulas[{name!r}]")
-        if parsed.response:
-            raise ValueError(f"formulas[{name!r}] must have nothing on the left of ~.")
-        recipes[name] = Recipe(parsed.terms)
-    known = [name for name in family.links if name in keywords.fixed]
-    extras = keywords.extras() | {
-        f"fixed[{n!r}]": keywords.fixed[n] for n in known if n not in family.sizes
-    }
-    variables = [*getattr(y, "variables", ()), *(v for r in recipes.values() for v in r.variables)]
-    name = (
-        y.text
-        if isinstance(y, Expression)
-        else y
-        if isinstance(y, str)
-        else str(getattr(y, "name", None) or "y")
-    )
-    given = {} if isinstance(y, Expression) else {"y": y}
-    table = Table(source, dict.fromkeys(variables), given | extras | (curve_inputs or {}))
-    table.snapshot()
-    notes = _select_rows(table, keywords)
+class Reader:
+    """Reads the rows of one model from any source that has its `columns`.
 
-    column = y(table.columns, {}) if isinstance(y, Expression) else table.extras["y"]
-    column = as_column(column.values if isinstance(column, Marked) else column)
-    if column.shape != (table.n_rows,):
-        raise ValueError(
-            f"The response {name} has shape {column.shape}, expected ({table.n_rows},)."
-        )
-    values, levels = _coded(column, name, family, table)
-    family = (
-        family_of(keywords.family, keywords.link, len(levels or ()))
-        if family.support == "category"
-        else family
-    )
-    link = keywords.link or ("identity" if curve_inputs is not None else family.links[family.first])
-    slot_link = (
-        "identity" if family.support == "category" else choose("link", link, list(LINKS)[:6])
-    )
-    spec = Specification(
-        Observation(family, slot_link, tuple(recipes), tuple(known), ("y",), family.support),
-        recipes,
-        title,
-        (keywords.link or "logit") if family.support == "category" else link,
-        name,
-        levels,
-        {key: _source(value) for key, value in extras.items() if key not in ("weights", "event")},
-        [
-            s
-            for s in ("binary", "count", "unit", "positive", "nonnegative", "real")
-            if not family.support and SUPPORTS[s].holds(values).all()
-        ],
-        len(levels)
-        if levels
-        else int(2 ** np.ceil(np.log2(np.clip(8 * values.max() + 64, 128, 4096)))),
-    )
-    columns = _observed(spec, values, table) | row_columns(spec, table)
-    if "trials" in columns:
-        columns["y"] = response.as_successes(columns["y"], columns["trials"], name, table)
-    if family.support and not levels:
-        response.check_support(columns["y"], family.support, name, table)
-    names = tuple(key for key in columns if not key.startswith("fixed["))
-    spec.observation = replace(spec.observation, columns=names)
-    for key in (key for key in known if key in family.sizes):
-        columns |= {
-            f"fixed[{key!r}][{i}]": np.broadcast_to(v, table.n_rows)
-            for i, v in enumerate(np.ravel(keywords.fixed[key]).astype(float))
+    `y` is an `Expression` of those columns, a column's name, or the response itself.
+    """
+
+    def __init__(
+        self, columns: Any, y: Any, recipe: Recipe, keywords: Keywords, title: str
+    ) -> None:
+        self.y, self.keywords, self.title = y, keywords, title
+        self.family = family = family_of(keywords.family, keywords.link, 2)
+        _check_keywords(family, keywords)
+        # An ordinal family's cutpoints take the place of the intercept.
+        self.recipes = {
+            family.first: Recipe(recipe.terms, recipe.width, "ordered" in family.links.values())
         }
-    weights = table.numbers("weights") if "weights" in table.extras else None
-    return Sample(spec, table, columns, weights, notes)
+        for name in (name for name in family.links if name in keywords.formulas):
+            parsed = parse(keywords.formulas[name], columns, f"formulas[{name!r}]")
+            if parsed.response:
+                raise ValueError(f"formulas[{name!r}] must have nothing on the left of ~.")
+            self.recipes[name] = Recipe(parsed.terms)
+        self.known = tuple(name for name in family.links if name in keywords.fixed)
+        self.extras = keywords.extras() | {
+            f"fixed[{n!r}]": keywords.fixed[n] for n in self.known if n not in family.sizes
+        }
+        formula = y if isinstance(y, Expression) else None
+        self.name = (
+            formula.text
+            if formula
+            else y
+            if isinstance(y, str)
+            else str(getattr(y, "name", None) or "y")
+        )
+        variables = [
+            v
+            for source in (*filter(None, [formula]), *self.recipes.values())
+            for v in source.variables
+        ]
+        self.variables = list(dict.fromkeys(variables))
+
+    def gather(self, source: Source, **more: Any) -> Table:
+        """Return the table of rows to fit: those with weight, and with no missing value."""
+        given = {} if isinstance(self.y, Expression) else {"y": self.y}
+        table = Table(source, self.variables, given | self.extras | more)
+        if not table.n_rows:
+            raise NoRows
+        table.snapshot()
+        for key in (key for key in ("weights", "var_weights") if key in table.extras):
+            values = table.numbers(key)
+            check_weights(np.where(np.isnan(values), 1.0, values), table.n_rows, key)
+            table.keep(values != 0)
+        table.drop_missing(self.keywords.missing, _LIMITS)
+        return table
+
+    def response(self, table: Table) -> Any:
+        """Return the response as the user holds it."""
+        column = self.y(table.columns, {}) if isinstance(self.y, Expression) else table.extras["y"]
+        column = as_column(column.values if isinstance(column, Marked) else column)
+        if column.shape != (table.n_rows,):
+            raise ValueError(
+                f"The response {self.name} has shape {column.shape}, expected ({table.n_rows},)."
+            )
+        if is_numeric(column) and not np.isfinite(column.sum()):
+            response.check_support(np.asarray(column, float), "real", self.name, table)
+        return column
+
+    @property
+    def has_levels(self) -> bool:
+        """Whether the response is coded, rather than taken as numbers."""
+        family = self.family
+        return family.support in ("binary", "category") or (
+            family.needs_trials and "trials" not in self.extras
+        )
+
+    def first(self, table: Table, default_link: str | None = None) -> Sample:
+        """Return the rows of `table`, from which the model's structure is learnt."""
+        y, levels = self._coded(self.response(table), table)
+        family, link = self.family, self.keywords.link
+        if family.support == "category":
+            family, link, slot_link = (
+                family_of(self.keywords.family, link, len(levels or ())),
+                link or "logit",
+                "identity",
+            )
+        else:
+            link = slot_link = choose(
+                "link", link or default_link or family.links[family.first], USUAL
+            )
+        spec = Specification(
+            observation=Observation(
+                family, slot_link, tuple(self.recipes), self.known, ("y",), family.support
+            ),
+            recipes={name: Recipe(**recipe.as_data()) for name, recipe in self.recipes.items()},
+            title=self.title,
+            link=link,
+            response=self.name,
+            levels=levels,
+            sources={
+                k: _source(v) for k, v in self.extras.items() if k not in ("weights", "event")
+            },
+            supports=[] if family.support else [s for s in _GUESSES if SUPPORTS[s].holds(y).all()],
+            reach=len(levels)
+            if levels
+            else 2 ** int(np.clip(8 * y.max() + 64, 127, 4095)).bit_length(),
+        )
+        sample = self._sample(spec, table, y)
+        spec.observation = _structure(spec, sample.columns)
+        return self._ordered(sample)
+
+    def check(self, table: Table) -> None:
+        """Raise for a bad row, as far as that can be told from one part of the data."""
+        if not self.has_levels:
+            self.first(table)
+
+    def more(self, spec: Specification, table: Table) -> Sample:
+        """Return further rows for a model whose structure is known."""
+        column = self.response(table)
+        y = (
+            response.as_numbers(column, self.name)
+            if spec.levels is None
+            else response.matched(column, spec.levels, self.name)
+        )
+        return self._ordered(self._sample(spec, table, y))
+
+    def _coded(self, column: Any, table: Table) -> tuple[Array, list[Any] | None]:
+        family, name = self.family, self.name
+        if not self.has_levels:
+            return response.as_numbers(column, name), None
+        if family.support == "category":
+            return response.as_levels(column, name, family.name == "ordinal")
+        if family.needs_trials and is_numeric(column) and not np.isin(column, (-1, 0, 1)).all():
+            raise ValueError(
+                f"{family.name} needs trials=, the number of trials behind each value of {name}."
+            )
+        return response.as_binary(column, name, table, not table.declared.isdisjoint({name, "y"}))
+
+    def _sample(self, spec: Specification, table: Table, y: Array) -> Sample:
+        columns = row_columns(spec, table)
+        if "trials" in columns:
+            y = response.as_successes(y, columns["trials"], self.name, table)
+        if any(key in table.extras for key in ("event", *_LIMITS)):
+            has_tails = spec.family.log_cdf and spec.family.log_sf
+            discrete = SUPPORTS[
+                spec.support or "real"
+                if has_tails
+                else spec.known_support("Censoring or truncation")
+            ].discrete
+            y, side = response.censored(y, table, discrete)
+            columns |= response.truncation(y, self.name, table, discrete) | (
+                {} if side is None else {"side": side}
+            )
+        if spec.family.support and not spec.levels:
+            response.check_support(y, spec.family.support, self.name, table)
+        return Sample(
+            spec,
+            table,
+            {"y": y, **columns},
+            table.numbers("weights") if "weights" in table.extras else None,
+        )
+
+    def _ordered(self, sample: Sample) -> Sample:
+        """Return the sample with its columns as the observation takes them."""
+        n, given = sample.table.n_rows, sample.columns
+        columns = {
+            key: given[key] if key in given else np.zeros(n)
+            for key in sample.spec.observation.columns
+        }
+        for name in self.known:
+            key = f"fixed[{name!r}]"
+            values = np.ravel(self.keywords.fixed[name]).astype(float) if key not in given else ()
+            columns |= {f"{key}[{i}]": np.broadcast_to(v, n) for i, v in enumerate(values)} or {
+                key: given[key]
+            }
+        return sample._replace(columns=columns)
 
 
-def replace_intercept(recipe: Recipe, family: Family) -> Recipe:
-    """Return `recipe` without an intercept if the family's cutpoints take its place."""
-    return (
-        Recipe(recipe.terms, recipe.width, absorbed=True)
-        if "ordered" in family.links.values()
-        else recipe
+def _structure(spec: Specification, columns: dict[str, Array]) -> Observation:
+    """Return the observation that can describe all of these rows."""
+    observation = replace(
+        spec.observation, columns=tuple(key for key in columns if not key.startswith("fixed["))
+    )
+    if observation.is_plain:
+        return observation
+    side, terms = columns.get("side", np.zeros(len(columns["y"]))), 0
+    if spec.support and spec.discrete and not spec.family.log_cdf:
+        limits = np.concatenate(
+            [columns["y"][side != 0], *(columns.get(key, []) for key in ("low", "high"))]
+        )
+        largest = limits[np.isfinite(limits)].max(initial=0)
+        if largest >= _MAX_COUNT_LIMIT:
+            raise ValueError(
+                f"A count can be censored or truncated only below {_MAX_COUNT_LIMIT:,}, not at {largest:,.0f}."
+            )
+        terms = max(32, 2 ** int(largest).bit_length())
+    return replace(
+        observation,
+        support=spec.support,
+        sides=tuple(s for s in (-1, 1) if (side == s).any()),
+        terms=terms,
     )
 
 
-def _check_names(family: Family, keywords: Keywords) -> None:
+def _check_keywords(family: Family, keywords: Keywords) -> None:
     others = [name for name in list(family.links)[1:] if name not in family.sizes]
     for name in keywords.formulas:
         if name not in others or name in keywords.fixed:
@@ -154,55 +264,8 @@ def _check_names(family: Family, keywords: Keywords) -> None:
         raise ValueError("offset= and exposure= do not apply to multinomial.")
 
 
-def _select_rows(table: Table, keywords: Keywords) -> list[str]:
-    """Leave out rows of weight zero, as if absent, and then those with missing values."""
-    if not table.n_rows:
-        raise ValueError("data has no rows.")
-    for key in ("weights", "var_weights"):
-        if key in table.extras:
-            values = table.numbers(key)
-            check_weights(np.where(np.isnan(values), 1.0, values), table.n_rows, key)
-            table.keep(values != 0)
-    return table.drop_missing(keywords.missing, _LIMITS)
-
-
-def _coded(column: Any, name: str, family: Family, table: Table) -> tuple[Array, list[Any] | None]:
-    if is_numeric(column) and not np.isfinite(column.sum()):
-        response.check_support(np.asarray(column, float), "real", name, table)
-    if family.name in CATEGORICAL:
-        return response.as_levels(column, name, family.name == "ordinal")
-    if family.support == "binary" or (family.needs_trials and "trials" not in table.extras):
-        if family.needs_trials and is_numeric(column) and not np.isin(column, (-1, 0, 1)).all():
-            raise ValueError(
-                f"{family.name} needs trials=, the number of trials behind each value of {name}."
-            )
-        return response.as_binary(column, name, table, {name, "y"} & table.declared != set())
-    return response.as_numbers(column, name), None
-
-
 def _source(given: Any) -> Any:
     return given if isinstance(given, str) else float(given) if np.ndim(given) == 0 else None
-
-
-def _observed(spec: Specification, y: Array, table: Table) -> dict[str, Array]:
-    """Return the response with its censoring and truncation, and note them in `spec`."""
-    if not any(key in table.extras for key in ("event", *_LIMITS)):
-        return {"y": y}
-    has_tails = spec.family.log_cdf and spec.family.log_sf
-    support = spec.support if has_tails else spec.known_support("Censoring or truncation")
-    discrete = SUPPORTS[support or "real"].discrete
-    y, side = response.censored(y, table, discrete)
-    columns = response.truncation(y, spec.response, table, discrete)
-    sides = () if side is None else tuple(s for s in (-1, 1) if (side == s).any())
-    reached = np.concatenate([[0.0], *columns.values(), y[:0] if side is None else y[side != 0]])
-    largest = reached[np.isfinite(reached)].max() if discrete and not has_tails else 0
-    if largest >= _MAX_COUNT_LIMIT:
-        raise ValueError(
-            f"A count can be censored or truncated only below {_MAX_COUNT_LIMIT:,}, not at {largest:,.0f}."
-        )
-    terms = max(32, 2 ** int(largest).bit_length()) if discrete else 0
-    spec.observation = replace(spec.observation, support=support, sides=sides, terms=terms)
-    return {"y": y, **({} if side is None else {"side": side}), **columns}
 
 
 def row_columns(spec: Specification, table: Table) -> dict[str, Array]:

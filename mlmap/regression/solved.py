@@ -1,7 +1,8 @@
 """What a family adds to a solved problem: expected information, leverage, least-squares errors."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -20,8 +21,8 @@ class SolvedRegression(Solved):
     """A solved `Model`."""
 
     def __init__(self, problem: Problem, outcome: Outcome, model: Model) -> None:
-        super().__init__(problem, outcome, model.sample.table.column)
-        self.model, self.spec, self.sample = model, model.spec, model.sample
+        super().__init__(problem, outcome, model.rows)
+        self.model, self.spec, self.values = model, model.spec, self.layout.values(self.x)
         observation = self.spec.observation
         self.is_least_squares = (
             observation.family is gaussian
@@ -33,16 +34,11 @@ class SolvedRegression(Solved):
     @cached_property
     def fitted(self) -> Fitted:
         """The model on its training rows."""
-        model = self.model
-        offsets = (model.offset, model.multiplier)
-        return Fitted(
-            self.spec,
-            self.layout.values(self.x),
-            model.built,
-            self.sample.columns,
-            offsets,
-            model.curve(),
-        )
+        if not self.model.is_whole:
+            raise ValueError(
+                "The training rows are in a stream or on a cluster. Pass some as new_data."
+            )
+        return self.model.fitted(self.values)
 
     @property
     def n_coefficients(self) -> int:
@@ -63,59 +59,54 @@ class SolvedRegression(Solved):
         )
         if kind != "expected" and not gauss_newton:
             return super().information(kind)
-        basis, weights = self.observed, self.sample.weights
-        information = np.zeros((basis.shape[1],) * 2)
-        for rows, (i, j), a, b in self._pairs(basis):
-            product = (
-                a
-                * (
-                    self._row_information[i * (i + 1) // 2 + j, rows]
-                    * (1.0 if weights is None else weights[rows])
-                )
-            ) @ b.T
-            information += product if i == j else product + product.T
-        return self.inverted(information, basis), "the expected information"
+        basis = self.observed
 
-    def _pairs(self, basis: Array) -> Iterator[tuple[slice, tuple[int, int], Array, Array]]:
-        for rows, moves in self.fitted.moves(self.layout.push(self.x, basis)):
-            for i, j in self.fitted.linear.density.pairs():
-                yield rows, (i, j), moves[i], moves[j]
+        def information(part: Model) -> Array:
+            sums, weights = np.zeros((basis.shape[1],) * 2), part.sample.weights
+            for rows, (i, j), bend, a, b in self._pairs(part, basis):
+                product = a * (bend if weights is None else bend * weights[rows]) @ b.T
+                sums += product if i == j else product + product.T
+            return sums
 
-    @cached_property
-    def _row_information(self) -> Array:
-        """Each row's expected information, for each pair of slots."""
-        fitted, observation = self.fitted, self.spec.observation
-        if not observation.is_plain:
-            raise ValueError(
-                "Expected information and leverages are not available with censoring or truncation. "
-                'Use kind="observed", "HC0" or "HC1".'
+        return self.inverted(self.summed(information, basis), basis), "the expected information"
+
+    def _pairs(
+        self, part: Model, basis: Array
+    ) -> Iterator[tuple[slice, tuple[int, int], Array, Array, Array]]:
+        """Yield, by block and pair of slots, the expected information and both slots' moves."""
+        fitted = part.fitted(self.values)
+        information = _row_information(fitted)
+        for rows, moves in fitted.moves(self.layout.push(self.x, basis)):
+            for (i, j), bend in zip(fitted.linear.density.pairs(), information):
+                yield rows, (i, j), bend[rows], moves[i], moves[j]
+
+    def leverages(self) -> Callable[[Any], Array]:
+        root = self.information("expected")[0]
+        n_predictors = self.spec.observation.kernel(Observation.log_density).n_predictors
+
+        def of(part: Model) -> Array:
+            leverages = np.zeros(part.sample.table.n_rows)
+            for rows, (i, j), bend, a, b in self._pairs(part, root):
+                if i < n_predictors:
+                    leverages[rows] += (1 if i == j else 2) * bend * (a * b).sum(0)
+            return leverages
+
+        return of
+
+    def chi2(self) -> float | None:
+        """Return the sum of squared standardised residuals, for a Gaussian with a known sigma."""
+        observation = self.spec.observation
+        if not (observation.family is gaussian and observation.known and observation.is_plain):
+            return None
+        total = 0.0
+        for part in self.rows.parts():
+            (mean, sigma), sample = (
+                part.fitted(self.values).evaluate(Observation.parameters),
+                part.sample,
             )
-        if not observation.family.linear_score or len(observation.predicted) > 1:
-            information = fitted.evaluate(Observation.information)
-            if not np.isfinite(information).all():
-                raise ValueError(
-                    'The expected information could not be summed for these rows. Use kind="observed".'
-                )
-            return information
-        # What is linear in y has its expectation at the mean. The other parameters are orthogonal
-        # to the mean, and keep their observed information, as in R.
-        density, mean = fitted.linear.density, fitted.mean()[0] * fitted.columns.get("trials", 1.0)
-        at_mean, at_y = (
-            -fitted.evaluate(Observation.log_density, 2, y)[1 + density.n_slots :]
-            for y in (mean, fitted.columns["y"])
-        )
-        return np.where([[j == 0] for _, j in density.pairs()], at_mean, at_y)
-
-    def leverages(self) -> Array:
-        leverages, k = np.zeros(self.fitted.n_rows), len(self.fitted.lines)
-        for rows, (i, j), a, b in self._pairs(self.information("expected")[0]):
-            if i < k:
-                leverages[rows] += (
-                    (2 - (i == j))
-                    * self._row_information[i * (i + 1) // 2 + j, rows]
-                    * (a * b).sum(0)
-                )
-        return leverages
+            squares = ((sample.columns["y"] - mean) / sigma) ** 2
+            total += squares.sum() if sample.weights is None else squares @ sample.weights
+        return float(self.rows.team.sum(total))
 
     def default_root(self) -> tuple[Array, str]:
         root, label = self.information(None)
@@ -131,3 +122,28 @@ class SolvedRegression(Solved):
             return super().profile_cut(level)
         n = self.problem.likelihood.total_weight or 0.0
         return float(n / 2 * np.log1p(wald.critical(level, self.dof) ** 2 / self.dof))
+
+
+def _row_information(fitted: Fitted) -> Array:
+    """Return each row's expected information, for each pair of slots."""
+    observation = fitted.spec.observation
+    if not observation.is_plain:
+        raise ValueError(
+            "Expected information and leverages are not available with censoring or truncation. "
+            'Use kind="observed", "HC0" or "HC1".'
+        )
+    if not observation.family.linear_score or len(observation.predicted) > 1:
+        information = fitted.evaluate(Observation.information)
+        if not np.isfinite(information).all():
+            raise ValueError(
+                'The expected information could not be summed for these rows. Use kind="observed".'
+            )
+        return information
+    # What is linear in y has its expectation at the mean. The other parameters are orthogonal to
+    # the mean, and keep their observed information, as in R.
+    density, mean = fitted.linear.density, fitted.mean()[0] * fitted.columns.get("trials", 1.0)
+    at_mean, at_y = (
+        -fitted.evaluate(Observation.log_density, 2, y)[1 + density.n_slots :]
+        for y in (mean, fitted.columns["y"])
+    )
+    return np.where([[j == 0] for _, j in density.pairs()], at_mean, at_y)

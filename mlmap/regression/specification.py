@@ -104,7 +104,11 @@ class Specification:
     reach: int  # how many terms a sum over counts needs
     places: dict[str, int] = field(default_factory=dict)  # of each parameter, in the flat values
     n_curve: int = 0  # how many of the flat values belong to a user's mean function
-    by_name: bool = True  # whether new data is matched by column name, or is a matrix
+
+    @property
+    def by_name(self) -> bool:
+        """Whether new data is matched by column name, rather than being a matrix."""
+        return self.recipes[self.family.first].width is None
 
     @property
     def family(self) -> Family:

@@ -2,16 +2,26 @@
 
 import difflib
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
 from mlmap.errors import listing, warn
 from mlmap.objective.base import Array
-from mlmap.objective.data import as_column, columns_of, is_frame, is_numeric, require_same_index
+from mlmap.objective.data import (
+    NoRows,
+    as_column,
+    columns_of,
+    is_frame,
+    is_numeric,
+    require_same_index,
+)
+from mlmap.objective.devices import is_resident, rows_of
 from mlmap.objective.workers import map_blocks, row_slices
 
 MATRIX = "X"
@@ -25,7 +35,7 @@ class MatrixColumns(Mapping[str, Any]):
         if sparse.issparse(matrix):
             matrix = sparse.csr_array(matrix)
         else:
-            matrix = as_column(matrix)
+            matrix = matrix if is_resident(matrix) and matrix.ndim == 2 else as_column(matrix)
             if not is_numeric(matrix) or matrix.ndim not in (1, 2):
                 raise ValueError(
                     "X must be a matrix of numbers, one row for each response. For text or "
@@ -77,6 +87,48 @@ class Source:
         return name in self.names
 
 
+class Subset(Source):
+    """Some rows of a source. `cache` holds columns of the whole that are already arrays."""
+
+    def __init__(self, whole: Source, rows: Any, cache: dict[str, Any]) -> None:
+        self.whole, self.rows, self.cache = whole, rows, cache
+        self.argument, self.columns, self.names = whole.argument, whole.columns, whole.names
+        self.index, self.length = None if whole.index is None else whole.index[rows], None
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self.cache:
+            self.cache[name] = as_column(self.whole[name])
+        return self.cache[name][self.rows]
+
+
+class Dropped(NamedTuple):
+    """How many rows had missing values, of how many, and how many each column had."""
+
+    rows: int = 0
+    of: int = 0
+    by_column: Mapping[str, int] = {}
+
+    def plus(self, other: "Dropped") -> "Dropped":
+        by_column = dict(Counter(self.by_column) + Counter(other.by_column))
+        return Dropped(self.rows + other.rows, self.of + other.of, by_column)
+
+    def __str__(self) -> str:
+        where = listing(f"{name} ({count:,})" for name, count in self.by_column.items())
+        return f"{self.rows:,} of {self.of:,} rows with missing values, in {where}"
+
+    def reported(self) -> list[str]:
+        """Warn of any dropped rows, and return a note for the summary."""
+        if not self.rows:
+            return []
+        if self.rows == self.of:
+            raise NoRows(f"Nothing is left to fit: there are {self}.")
+        warn(self.notes()[0])
+        return self.notes()
+
+    def notes(self) -> list[str]:
+        return [f"Dropped {self}."] if self.rows else []
+
+
 class Table:
     """The `variables` of a source, and `extras` given by a column's name, as arrays or as numbers.
 
@@ -94,9 +146,15 @@ class Table:
         # Levels that a user declared as categories are never suspected of being spoilt numbers.
         self.declared = {
             k
-            for k, v in (raw | given).items() if str(getattr(v, "dtype", "")).lower().startswith(("categ", "enum"))
+            for k, v in (raw | given).items()
+            if str(getattr(v, "dtype", "")).lower().startswith(("categ", "enum"))
         }
-        self.columns = {k: v if sparse.issparse(v) else as_column([v] if isinstance(v, str) else v) for k, v in raw.items()}
+        self.columns = {
+            k: v
+            if sparse.issparse(v) or (is_resident(v) and v.ndim == 2)
+            else as_column([v] if isinstance(v, str) else v)
+            for k, v in raw.items()
+        }
         self.extras = {k: _flattened(as_column(v)) for k, v in given.items()}
         lengths = {k: v.shape[0] for k, v in self._named() if v.ndim}
         if source.length is None and not lengths:  # only numbers were read, as in one new row
@@ -105,6 +163,7 @@ class Table:
         for name, column in self.columns.items():
             self.columns[name] = column if column.ndim else np.full(self.n_rows, column)
         self.kept: Array | None = None
+        self.dropped = Dropped()
         whole = isinstance(source.columns, MatrixColumns)
         for name, column in self._named():
             if (
@@ -122,7 +181,7 @@ class Table:
         """Copy the columns of a small table, so that later edits by the user cannot reach them."""
         if self.n_rows * sum(math.prod(v.shape[1:]) for _, v in self._named()) <= _COPY_CELLS:
             for group in (self.columns, self.extras):
-                group.update({key: column.copy() for key, column in group.items()})
+                group.update({k: v.copy() for k, v in group.items() if not is_resident(v)})
 
     def column(self, given: Any, argument: str) -> Any:
         """Return one more column for the rows kept, from its name or from an array."""
@@ -144,7 +203,7 @@ class Table:
         if not mask.all():
             rows = np.flatnonzero(mask)
             for group in (self.columns, self.extras):
-                group.update({k: v[rows] for k, v in group.items() if v.ndim})
+                group.update({k: rows_of(v, rows) for k, v in group.items() if v.ndim})
             self.kept, self.n_rows = (rows if self.kept is None else self.kept[rows]), len(rows)
 
     def missing(self, may_be_infinite: Iterable[str] = ()) -> dict[str, Array]:
@@ -161,24 +220,52 @@ class Table:
                 found[name] = np.broadcast_to(missing, self.n_rows)
         return found
 
-    def drop_missing(self, policy: str, may_be_infinite: Iterable[str]) -> list[str]:
-        """Drop the rows with missing values, with a warning, or raise. Returns a note of it."""
+    def drop_missing(self, policy: str, may_be_infinite: Iterable[str]) -> None:
+        """Drop the rows with missing values and note it in `dropped`, or raise."""
         found = self.missing(may_be_infinite)
-        if not found:
-            return []
-        mask = np.any(list(found.values()), 0)
-        where = listing(f"{name} ({rows.sum():,})" for name, rows in found.items())
-        if policy == "raise" or mask.all():
+        mask = (
+            np.any([np.zeros(self.n_rows, bool), *found.values()], 0)
+            if found
+            else np.zeros(0, bool)
+        )
+        self.dropped = Dropped(
+            int(mask.sum()), self.n_rows, {name: int(rows.sum()) for name, rows in found.items()}
+        )
+        if found and policy == "raise":
             raise ValueError(
-                f"{mask.sum():,} of {self.n_rows:,} rows have missing values, in {where}; the first "
-                f"is row {self.place(mask.argmax())}."
-                + ' Fill them in, or pass missing="drop".'
-                * (not mask.all())
+                f"There are {self.dropped}; the first is row {self.place(mask.argmax())}. "
+                'Fill them in, or pass missing="drop".'
             )
-        note = f"Dropped {mask.sum():,} of {self.n_rows:,} rows with missing values, in {where}."
-        warn(note)
         self.keep(~mask)
-        return [note]
+
+    def vectors(self) -> list[Any]:
+        """Return the columns and the extras that have one entry a row."""
+        return [vector for _, vector in self._named() if vector.ndim]
+
+    def outline(self) -> dict[str, Any]:
+        """Return all but the `vectors`, as plain data."""
+        extras = {key: None if value.ndim else float(value) for key, value in self.extras.items()}
+        return {
+            "columns": list(self.columns),
+            "extras": extras,
+            "labels": self.labels,
+            "declared": list(self.declared),
+        }
+
+    @classmethod
+    def from_outline(cls, outline: dict[str, Any], vectors: list[Any]) -> "Table":
+        """Return a table of these rows, which belongs to no source."""
+        table, rest = cls(Source({}), [], {}), iter(vectors)
+        table.columns = {name: next(rest) for name in outline["columns"]}
+        table.extras = {
+            k: next(rest) if v is None else np.array(v) for k, v in outline["extras"].items()
+        }
+        table.labels, table.declared = outline["labels"], set(outline["declared"])
+        table.n_rows = table.n_given = vectors[0].shape[0]
+        return table
+
+    def with_vectors(self, vectors: list[Any]) -> "Table":
+        return self.from_outline(self.outline(), vectors)
 
     def numbers(self, key: str, valid: Any = None, needs: str = "") -> Array:
         """Return an extra as floats, one a row or one for all, after checking it with `valid`."""
@@ -221,14 +308,15 @@ def _faults(column: Any) -> tuple[Array | None, Array | None]:
         return pd.isna(column), None
     if column.dtype.kind != "f" or _all_finite(column):
         return None, None
+    column = np.asarray(column)
     axes = tuple(range(1, column.ndim))
     return np.isnan(column).any(axes), np.isinf(column).any(axes)
 
 
 def _all_finite(array: Array) -> bool:
     """Test by a sum, which reads the array once and allocates nothing of its size."""
-    with np.errstate(all="ignore"):
-        if array.ndim < 2:
+    with np.errstate(all="ignore"), jax.enable_x64(True):
+        if array.ndim < 2 or is_resident(array):
             return bool(np.isfinite(array.sum()))
         ones = np.ones(array.shape[1], array.dtype)
         sums = map_blocks(lambda rows: (array[rows] @ ones).sum(), row_slices(len(array), 2**16))

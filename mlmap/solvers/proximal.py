@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import lapack
 
-from mlmap.objective.base import Array, Curvature, Held, Objective, Point
+from mlmap.objective.base import Array, Held, Objective, Point
 from mlmap.solvers.local import EPS, filled, scales
 from mlmap.solvers.progress import Progress
 from mlmap.solvers.trust_region import CLOSE
@@ -22,28 +22,10 @@ class Lasso(NamedTuple):
     def value(self, x: Array) -> float:
         return float(self.strength @ abs(x - self.centre))
 
-    def subgradient(self) -> Objective:
-        """Return the term as an objective, for a solver that can do without exact zeros."""
-        return _Absolute(self)
-
     def active(self, objective: Objective, x: Array) -> Held:
         """Return the smooth problem that remains once the zeros and the signs at `x` are known."""
         free = np.flatnonzero((x != self.centre) | (self.strength == 0))
         return Held(objective, x, free, (self.strength * np.sign(x - self.centre))[free])
-
-
-class _Absolute(Objective):
-    def __init__(self, lasso: Lasso) -> None:
-        self.lasso, self.size = lasso, len(lasso.strength)
-
-    def slope(self, x: Array) -> Point:
-        return Point(x, self.lasso.value(x), self.lasso.strength * np.sign(x - self.lasso.centre))
-
-    def expand(self, x: Array) -> Point:
-        return self.slope(x)._replace(hessian=np.zeros((self.size, self.size)))
-
-    def curvature(self, x: Array) -> Curvature:
-        return Curvature.none(self.size)
 
 
 def proximal_newton(

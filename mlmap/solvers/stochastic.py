@@ -1,7 +1,6 @@
 """Any optax optimiser, on minibatches or on all rows."""
 
 import numbers
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlmap.objective.base import Array, Likelihood, Objective, Point
+from mlmap.objective.base import Array, Likelihood
+from mlmap.objective.derivatives import Block, loss
+from mlmap.objective.devices import Placement, host
+from mlmap.objective.function import FunctionLikelihood
 from mlmap.objective.graph import in_float64
+from mlmap.randomness import generator
 from mlmap.solvers.progress import Progress
+from mlmap.solvers.proximal import Lasso
+
+_RUN = 500  # minibatches in one compiled call
 
 
 @dataclass(frozen=True)
@@ -60,114 +66,108 @@ def sgd(optimizer: Any, batch_size: int | None = None, epochs: int = 100) -> SGD
     return SGD(optimizer, batch_size, epochs)
 
 
-class _NeedsValues(Exception):
-    """The optimiser evaluates the objective itself, as a line search does."""
-
-
-class Optimiser:
-    """An optax optimiser with its state, stepping a NumPy vector."""
-
-    def __init__(self, optimizer: Any, x: Array) -> None:
-        import optax
-
-        self.optimizer = optax.with_extra_args_support(optimizer)
-        with jax.enable_x64(True):
-            self.state = self.optimizer.init(jnp.asarray(x.copy()))
-
-        def refuse(*_: Any, **__: Any) -> None:
-            raise _NeedsValues
-
-        self._compiled: Any = in_float64(jax.jit(lambda *args: self._update(refuse, *args)))
-
-    def _update(self, value_fn: Any, state: Any, x: Any, value: Any, gradient: Any) -> Any:
-        extras = {"value": value, "grad": gradient, "value_fn": value_fn}
-        move, state = self.optimizer.update(gradient, state, x, **extras)
-        return x + move, state
-
-    def step(self, point: Point, slope: Callable[[Array], Point]) -> Array:
-        """Return the next position. `slope` evaluates the same batch elsewhere."""
-        args = (self.state, point.x.copy(), np.float64(point.value), point.gradient.copy())
-        if self._compiled:
-            try:
-                x, self.state = self._compiled(*args)
-                return np.asarray(x)
-            except _NeedsValues:
-                self._compiled = None
-        with jax.enable_x64(True), jax.disable_jit():
-            x, self.state = self._update(_differentiable(slope), *jax.tree.map(jnp.asarray, args))
-        return np.asarray(x)
-
-
-def _differentiable(slope: Callable[[Array], Point]) -> Callable[[Any], Any]:
-    """Present an objective to JAX as a function that it can differentiate, outside ``jit``."""
-
-    def evaluate(x: Any) -> Point:
-        with jax.disable_jit(False):
-            return slope(np.array(x))
-
-    @jax.custom_jvp
-    def value_fn(x: Any) -> Any:
-        return jnp.asarray(evaluate(x).value)
-
-    @value_fn.defjvp
-    def rule(primals: Any, tangents: Any) -> Any:
-        point = evaluate(primals[0])
-        return jnp.asarray(point.value), jnp.vdot(point.gradient, tangents[0])
-
-    return value_fn
-
-
 def descend(
     request: SGD,
     likelihood: Likelihood,
-    priors: list[Objective],
+    priors: list[Any],
+    lasso: Lasso | None,
     x: Array,
     scale: Array,
     seed: int,
     progress: Progress,
 ) -> Array:
     """Run the optimiser on ``scale * x`` and return the last position, finite or not."""
-    total = likelihood.total_weight or 1.0
-    z = x * scale
-    optimiser = Optimiser(request.optimizer, z)
-    epochs = _epochs(request, likelihood, x, np.random.default_rng(seed))
-    for batches in epochs:
-        values = []
-        for rows_slope, share in batches:
+    import optax
 
-            def slope(z: Array, rows_slope: Any = rows_slope, share: float = share) -> Point:
-                _, value, gradient, _ = rows_slope(z / scale)
-                terms = [prior.slope(z / scale) for prior in priors]
-                value = value / share + sum(term.value for term in terms)
-                gradient = gradient / share + sum(term.gradient for term in terms)
-                return Point(z, value / total, gradient / scale / total)
+    rows = _Rows(likelihood.as_function(), request.batch_size, x)
+    terms = [_Rows(prior.as_function(), None, x) for prior in priors]
+    optimizer, total = (
+        optax.with_extra_args_support(request.optimizer),
+        likelihood.total_weight or 1.0,
+    )
+    graphs = [term.graph for term in (rows, *terms)]
 
-            point = slope(z)
-            if not point.finite:
-                return z / scale
-            z = optimiser.step(point, slope)
-            values.append(point.value * total)
-        progress.step(float(np.mean(values)))
-    return z / scale
+    def run(z: Any, state: Any, blocks: list[Block], batches: Any) -> Any:
+        def step(carry: Any, batch: Any) -> Any:
+            def mean_loss(z: Any) -> Any:
+                x, parts = z / scale, [rows.batch(blocks[0], batch), *blocks[1:]]
+                value = sum(loss(graph, x, block) for graph, block in zip(graphs, parts))
+                return (value + (lasso.strength @ abs(x - lasso.centre) if lasso else 0.0)) / total
 
+            value, gradient = jax.value_and_grad(mean_loss)(carry[0])
+            move, state = optimizer.update(
+                gradient, carry[1], carry[0], value=value, grad=gradient, value_fn=mean_loss
+            )
+            return (
+                carry[0] + move,
+                jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), state, carry[1]),
+            ), value
 
-def _epochs(
-    request: SGD, likelihood: Likelihood, x: Array, random: np.random.Generator
-) -> Iterator[list[tuple[Callable[[Array], Point], float]]]:
-    """Yield each epoch's batches, as a function and the share of the rows that it covers."""
-    size, n_rows = request.batch_size, likelihood.n_rows
-    if size is not None and n_rows is None:
-        raise ValueError(
-            "batch_size needs one log-density a row, but the function returns a total."
-        )
-    weights = likelihood.weights
-    counted = np.arange(n_rows or 0) if weights is None else np.flatnonzero(weights)
-    if size is None or size >= len(counted):
-        yield from ([(likelihood.slope, 1.0)] for _ in range(request.epochs))
-        return
-    likelihood.require_independent(x, "A minibatch")
-    minibatch = likelihood.minibatches(size)
+        return jax.lax.scan(step, (z, state), batches)
+
+    run, random = in_float64(jax.jit(run)), generator(seed)
+    z, state = in_float64(lambda z: jax.tree.map(jnp.asarray, (z, optimizer.init(jnp.asarray(z)))))(
+        x * scale
+    )
+    blocks = [term.block for term in (rows, *terms)]
     for _ in range(request.epochs):
-        order = random.permutation(counted)  # the last batch wraps round, to keep one shape
-        batches = np.resize(order, (-(-len(order) // size), size))
-        yield [(lambda x, rows=rows: minibatch(x, rows), size / len(order)) for rows in batches]  # type: ignore[misc]
+        values = []
+        for batches in rows.epoch(random):
+            (z, state), chunk = run(z, state, blocks, batches)
+            values.append(np.asarray(chunk))
+        value = float(np.concatenate(values).mean() * total)
+        progress.step(value)
+        if not np.isfinite(value):
+            break
+    return np.asarray(z) / scale
+
+
+class _Rows:
+    """A function's data, placed once, from which compiled code draws minibatches."""
+
+    def __init__(self, likelihood: FunctionLikelihood, size: int | None, x: Array) -> None:
+        program, weights = likelihood.program, likelihood.weights
+        self.program, self.counted = (
+            program,
+            np.arange(likelihood.length) if weights is None else np.flatnonzero(weights),
+        )
+        self.size = (
+            size
+            if size is not None and (size < len(self.counted) or not len(self.counted))
+            else None
+        )
+        traced, arrays = program.whole, likelihood.arrays
+        if self.size is not None:
+            likelihood.require_independent(x, "A minibatch")
+            traced = program.part(self.size) or program.resized(self.size)
+        elif weights is not None and likelihood.independent:  # 0 × NaN is NaN
+            arrays = program.select(
+                arrays, np.where(weights > 0, np.arange(len(weights)), weights.argmax())
+            )
+        put = (likelihood.placement or Placement((host(),))).first.put
+        block = Block(traced.constants, arrays, np.ones(()) if weights is None else weights)
+        self.graph, self.block = traced.graph, jax.tree.map(lambda array: put(array, False), block)
+
+    def batch(self, block: Block, rows: Any) -> Block:
+        """Return these rows, weighted to stand for all. JAX can trace this."""
+        if self.size is None:
+            return block
+        weights = block.weights[rows] if block.weights.ndim else block.weights
+        return Block(
+            block.constants,
+            self.program.select(block.arrays, rows),
+            weights * len(self.counted) / self.size,
+        )
+
+    def epoch(self, random: np.random.Generator) -> list[Array]:
+        """Return an epoch's minibatches, in runs short enough for Ctrl-C to get between."""
+        if self.size is None:
+            return [np.zeros(1)]
+        n_batches = -(-len(self.counted) // self.size)
+        n_runs = -(-n_batches // _RUN)
+        # The last batches wrap round to the first rows, to keep one shape.
+        return list(
+            np.resize(
+                random.permutation(self.counted), (n_runs, -(-n_batches // n_runs), self.size)
+            )
+        )

@@ -31,18 +31,24 @@ def started(point: Point) -> Point:
 
 
 def minimise(
-    objective: Objective, x: Array, progress: Progress, bold: bool, unit: float | None = None
+    objective: Objective,
+    x: Array,
+    progress: Progress,
+    bold: bool,
+    unit: float | None = None,
+    warm: bool = False,
 ) -> tuple[Solution, float]:
     """Minimise from `x`, and also return the `unit_of` the start.
 
-    A `bold` search tries the full Newton step first, which suits a nearly convex objective.
+    A `bold` search tries the full Newton step first, which suits a nearly convex objective. A
+    `warm` start is already close, so no subsample is fitted.
     """
     if objective.size > WIDE:
         point = started(objective.slope(x))
         unit = unit or unit_of(point)
         return newton_cg(objective, point, unit, progress, bold), unit
     start = x
-    x, solution = _by_subsample(objective, x, progress, bold, 1.0)
+    x, solution = (x, None) if warm else _by_subsample(objective, x, progress, bold, 1.0)
     if solution is not None:
         return solution, 1.0
     point = objective.expand(x)

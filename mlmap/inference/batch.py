@@ -1,0 +1,253 @@
+"""The result of many fits."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mlmap.errors import listing
+from mlmap.inference import summary, wald
+from mlmap.inference.record import Errors, Record, length
+from mlmap.inference.result import Fit
+from mlmap.objective.base import Array
+from mlmap.objective.parameters import Layout
+
+
+@dataclass
+class Stack:
+    """The figures of all members, each with a first axis of members, and NaN until filled in."""
+
+    layout: Layout
+    count: int
+
+    def __post_init__(self) -> None:
+        self.values, self.stderr = np.full((2, self.count, len(self.layout.names)), np.nan)
+        scalars = np.full((5, self.count), np.nan)
+        self.log_likelihood, self.log_posterior, self.nobs, self.n_params, self.dof = scalars
+        self.status = np.full(self.count, "", "U13")
+        self.fits: dict[int, Fit] = {}
+
+    def aligned(self, fit: Fit, values: Array) -> Array:
+        """Return a member's values under the common names. It may lack some, such as a level's."""
+        if fit._record.names == self.layout.names:
+            return values
+        return pd.Series(values, fit._record.names).reindex(self.layout.names).to_numpy()
+
+    def enter(self, member: int, fit: Fit) -> None:
+        """Fill in a member from its own fit."""
+        record, errors = fit._record, fit._errors()
+        self.fits[member], self.status[member] = fit, record.status
+        self.values[member] = self.aligned(fit, record.values)
+        self.stderr[member] = self.aligned(fit, fit._stderr(errors))
+        self.log_likelihood[member], self.log_posterior[member] = (
+            record.log_likelihood,
+            record.log_posterior,
+        )
+        self.nobs[member], self.n_params[member], self.dof[member] = (
+            record.nobs or np.nan,
+            record.n_params,
+            errors.dof,
+        )
+
+    def enter_converged(
+        self, members: Array, values: Array, roots: Array, figures: Sequence[Any]
+    ) -> None:
+        """Fill in members from their natural values, covariance roots, and other `figures`.
+
+        Those are the log-likelihood, the log-posterior, the rows and the degrees of freedom.
+        """
+        self.status[members], self.n_params[members] = "converged", self.layout.size
+        self.values[members], self.stderr[members] = values, length(roots)
+        for column, figure in zip(
+            (self.log_likelihood, self.log_posterior, self.nobs, self.dof), figures
+        ):
+            column[members] = figure
+
+
+def invalid(layout: Layout, error: Exception) -> Fit:
+    """Return the fit of a member whose data could not be used."""
+    nothing, none = np.full(len(layout.names), np.nan), np.zeros((len(layout.names), 0))
+    record = Record(
+        names=layout.names,
+        shape=layout.shape,
+        values=nothing,
+        bounds=layout.bounds,
+        held=layout.held,
+        unknown=np.isnan(nothing),
+        loose=none,
+        null=none,
+        status="invalid",
+        message=f"Invalid: {error}",
+        flagged=[],
+        log_likelihood=np.nan,
+        log_posterior=np.nan,
+        has_prior=False,
+        nobs=None,
+        n_params=0,
+        history=np.zeros(0),
+        errors=Errors(none, "nowhere"),
+        log_evidence=np.nan,
+    )
+    return Fit(record, None)
+
+
+def _stacked(name: str, doc: str) -> Any:
+    return property(lambda self: getattr(self._stack, name).copy(), doc=doc)
+
+
+class Batch:
+    """Many fits of one model. Returned by `mlmap.fit_many`, and by `mlmap.regress` for groups.
+
+    Figures have a first axis of members. ``batch[i]`` and ``batch.loc[label]`` are ordinary fits.
+
+    Attributes
+    ----------
+    groups : pandas.Index
+        The members' labels.
+
+    Examples
+    --------
+    >>> import mlmap
+    >>> data = {"shop": list("aabbb"), "sold": [1, 3, 4, 6, 5]}
+    >>> batch = mlmap.regress("sold ~ 1", data, family="poisson", by="shop")
+    >>> batch.table()["estimate"].round(3).to_dict()
+    {('a', 'Intercept'): 0.693, ('b', 'Intercept'): 1.609}
+    >>> batch.loc["b"].predict().round(6)
+    array([5., 5., 5.])
+    """
+
+    def __init__(
+        self, stack: Stack, groups: pd.Index, member: Callable[[int], Fit], notes: list[str]
+    ) -> None:
+        self._stack, self.groups, self._member, self._notes = stack, groups, member, notes
+
+    status = _stacked("status", 'The verdicts. Bad data gives "invalid".')
+    log_likelihood = _stacked("log_likelihood", "The log-likelihoods.")
+    log_posterior = _stacked("log_posterior", "The log-likelihoods plus the log-priors.")
+    nobs = _stacked("nobs", "The numbers of rows, or the sums of their weights.")
+    n_params = _stacked("n_params", "The numbers of free, identified values.")
+
+    @property
+    def params(self) -> Any:
+        """The estimates, shaped like ``init`` with a first axis of members."""
+        return self._stack.layout.shape.unflatten(self._stack.values.copy())
+
+    @property
+    def converged(self) -> Array:
+        """Which members are at a strict local maximum."""
+        return self._stack.status == "converged"
+
+    @property
+    def flagged(self) -> list[list[str]]:
+        """Each member's parameters at fault."""
+        return [
+            self._stack.fits[i].flagged if i in self._stack.fits else [] for i in range(len(self))
+        ]
+
+    @property
+    def aic(self) -> Array:
+        """Akaike's criterion."""
+        return 2 * self._stack.n_params - 2 * self._stack.log_likelihood
+
+    @property
+    def bic(self) -> Array:
+        """Schwarz's criterion."""
+        return self._stack.n_params * np.log(self._stack.nobs) - 2 * self._stack.log_likelihood
+
+    def __len__(self) -> int:
+        return self._stack.count
+
+    def __getitem__(self, place: int) -> Any:
+        place, fits = range(len(self))[place], self._stack.fits
+        if place not in fits:
+            fits[place] = self._member(place)
+        return fits[place]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[i] for i in range(len(self)))
+
+    @property
+    def loc(self) -> "_ByLabel":
+        """The members by label."""
+        return _ByLabel(self)
+
+    def _errors(self, kind: str | None, cluster: Any) -> tuple[Array, Array]:
+        stack = self._stack
+        stderr, dof = stack.stderr.copy(), stack.dof.copy()
+        for i in np.flatnonzero(stack.status != "invalid") if kind or cluster is not None else ():
+            errors = self[i]._errors(kind, cluster)
+            stderr[i], dof[i] = stack.aligned(self[i], self[i]._stderr(errors)), errors.dof
+        return stderr, dof
+
+    def stderr(self, kind: str | None = None, *, cluster: Any = None) -> Any:
+        """Return standard errors, shaped like `params`. Any but the default come one by one."""
+        return self._stack.layout.shape.unflatten(self._errors(kind, cluster)[0])
+
+    def table(
+        self, kind: str | None = None, *, cluster: Any = None, level: float = 0.95
+    ) -> pd.DataFrame:
+        """Return the members' tables as one, indexed by group and parameter."""
+        (stderr, dof), layout = self._errors(kind, cluster), self._stack.layout
+        values, width = self._stack.values, len(layout.names)
+        ends = wald.limits(values, stderr, wald.critical(level, dof)[:, None], layout.bounds)
+        levels = [self.groups.get_level_values(k).repeat(width) for k in range(self.groups.nlevels)]
+        index = pd.MultiIndex.from_arrays(
+            [*levels, pd.Index(layout.names * len(self), name="parameter")]
+        )
+        return wald.table(
+            index, values.ravel(), stderr.ravel(), dof.repeat(width), ends.reshape(2, -1)
+        )
+
+    def conf_int(self, level: float = 0.95) -> pd.DataFrame:
+        """Return Wald limits, indexed as `table` is."""
+        return self.table(level=level)[["lower", "upper"]]
+
+    @property
+    def message(self) -> str:
+        """How the members fared, with the first trouble in full."""
+        troubled = np.flatnonzero(~self.converged)
+        if not len(troubled):
+            return f"Converged: all {len(self):,} fits."
+        counts = listing(
+            f"{count:,} {status}" for status, count in Counter(self._stack.status[troubled]).items()
+        )
+        return (
+            f"{len(troubled):,} of {len(self):,} fits need care ({counts}): groups "
+            f"{listing(self.groups[troubled], 5)}. See .status, and each fit's .message. "
+            f"The first says: {self[troubled[0]].message}"
+        )
+
+    def summary(self) -> summary.Summary:
+        """Return the verdicts, then each member's estimates."""
+        stack = self._stack
+        table = pd.DataFrame(stack.values, self.groups, stack.layout.names)
+        table.insert(0, "status", stack.status, allow_duplicates=True)
+        return summary.render(
+            "converged" if self.converged.all() else "boundary", self.message, self._notes, table
+        )
+
+    def __repr__(self) -> str:
+        return f"<mlmap.Batch: {len(self):,} fits, {self.converged.sum():,} converged>"
+
+    def _repr_html_(self) -> str:
+        return self.summary().html
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_member": _without_rows}
+
+
+def _without_rows(_: int) -> Fit:
+    raise ValueError(
+        "A pickled batch holds no rows, so it has only the members that were taken from it before."
+    )
+
+
+class _ByLabel:
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+
+    def __getitem__(self, label: Any) -> Any:
+        return self.batch[self.batch.groups.get_loc(label)]

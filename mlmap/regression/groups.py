@@ -1,0 +1,256 @@
+"""Many regressions at once: one for each group of rows, or for each column of the response."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mlmap import batching
+from mlmap.families.continuous import gaussian
+from mlmap.families.supports import SUPPORTS
+from mlmap.inference.batch import Batch, Stack
+from mlmap.inference.problem import Options
+from mlmap.objective.base import Array
+from mlmap.objective.data import as_column, is_frame, is_numeric, require_same_index
+from mlmap.objective.derivatives import Block
+from mlmap.priors import Jeffreys
+from mlmap.priors.terms import with_priors
+from mlmap.regression.model import Model
+from mlmap.regression.result import RegressionFit
+from mlmap.regression.specification import Keywords
+from mlmap.regression.steps import opened, solved
+from mlmap.regression.table import Dropped, Source, Subset, Table
+from mlmap.solvers.batched import Members
+from mlmap.solvers.progress import Progress
+
+_FEW = 32  # members, below which single fits are done before a batch would have compiled
+Stacked = Iterator[tuple[Array, Members]]
+
+
+class RegressionBatch(Batch):
+    """A `Batch` of regressions.
+
+    Examples
+    --------
+    >>> import mlmap
+    >>> batch = mlmap.regress([0, 1, 2], [[1.0, 0.0], [2.0, 4.0], [6.0, 5.0]])
+    >>> batch.coef.round(6)
+           Intercept   x0
+    group
+    0            0.5  2.5
+    1            0.5  2.5
+    """
+
+    _n_coef: int
+
+    @property
+    def coef(self) -> pd.DataFrame:
+        """The coefficients, one row for each member."""
+        stack = self._stack
+        return pd.DataFrame(
+            stack.values[:, : self._n_coef],
+            self.groups,
+            stack.layout.names[: self._n_coef],
+            copy=True,
+        )
+
+
+def regress_many(
+    formula: Any, data: Any, by: Any, keywords: Keywords, options: Options, intercept: bool
+) -> RegressionBatch:
+    """Fit each group that `by` makes, or else each column of the response."""
+    quiet = replace(options, progress=False)
+    members = (
+        _Columns(formula, data, keywords, intercept)
+        if by is None
+        else _Groups(formula, data, by, keywords, intercept)
+    )
+    model = members.model(replace(quiet, device="cpu"))
+    stack = Stack(model.layout, len(members.labels))
+
+    def single(i: int) -> RegressionFit:
+        return solved(Model(members.reader.first(members.table(i)), keywords, quiet))
+
+    def member(i: int) -> RegressionFit:
+        fit = batching.quietly(single, i)
+        if isinstance(fit, Exception):
+            raise fit
+        return fit
+
+    with Progress(options.progress, total=stack.count) as progress:
+        if stack.count >= _FEW and _is_one_model(model):
+            problem = with_priors(model.problem, model.assignment(keywords.prior))
+            for places, stacked in (
+                members.stacked(model) if batching.can_batch(problem, options) else ()
+            ):
+                nobs = stacked.block.weights.sum(1)
+                dof = nobs - (model.layout.size - 1) if _is_least_squares(model) else np.inf
+                batching.run_batch(stack, places, stacked, problem, options, progress, nobs, dof)
+        batch = RegressionBatch(stack, members.labels, member, members.dropped.notes())
+        batch._n_coef = sum(map(len, model.labels.values()))
+        return batching.completed(batch, single, progress)
+
+
+def _is_least_squares(model: Model) -> bool:
+    observation = model.observation
+    return (
+        observation.family is gaussian
+        and observation.shared == ["sigma"]
+        and observation.is_plain
+        and model.keywords.prior is None
+    )
+
+
+def _is_one_model(model: Model) -> bool:
+    """Whether the members differ only in their rows, and have the errors that the batch gives."""
+    prior = model.keywords.prior
+    learns = any(
+        e.learns for recipe in model.spec.recipes.values() for e in recipe.expressions.values()
+    )
+    own_prior = isinstance(prior, Jeffreys) or any(p.is_open for p, _ in model.assignment(prior))
+    return not (learns or own_prior or (_is_least_squares(model) and model.spec.link != "identity"))
+
+
+class _Groups:
+    """Members that are groups of rows."""
+
+    def __init__(
+        self, formula: Any, data: Any, by: Any, keywords: Keywords, intercept: bool
+    ) -> None:
+        spare = by if isinstance(by, list | tuple) and len(by) <= 8 else [by]
+        self.reader, source, more = opened(formula, data, keywords, intercept, spare)
+        whole = Table(source, self.reader.variables, more | self.reader.extras)
+        keys = batching.keys_of(by, source.__getitem__)
+        require_same_index({"data": whole.index, **keys})
+        self.labels, self.rows = batching.grouped(keys, whole.n_rows)
+        # Copies, because a member's fit may be asked for long after the user has moved on.
+        self.source, self.cache = (
+            source,
+            {name: column.copy() for name, column in whole.columns.items()},
+        )
+        self.extras = {key: column.copy() for key, column in whole.extras.items() if column.ndim}
+        self.declared, self.valid = whole.declared, np.arange(len(self.labels))
+
+    def _table(self, rows: Array) -> Table:
+        table = self.reader.gather(
+            Subset(self.source, rows, self.cache), **{k: v[rows] for k, v in self.extras.items()}
+        )
+        table.declared = self.declared
+        return table
+
+    def table(self, i: int) -> Table:
+        return self._table(self.rows[i])
+
+    def model(self, options: Options) -> Model:
+        """Return the model of all the groups whose data can be read, which names the parameters."""
+
+        def build(rows: Array) -> Model:
+            return Model(
+                self.reader.first(self._table(rows)), self.reader.keywords, options, reusable=True
+            )
+
+        model = batching.quietly(build, np.concatenate(self.rows))
+        if isinstance(model, Exception):
+            self.valid = np.flatnonzero(
+                [isinstance(batching.quietly(build, rows), Model) for rows in self.rows]
+            )
+            model = build(
+                np.concatenate([self.rows[i] for i in self.valid])
+                if len(self.valid)
+                else np.sort(np.concatenate(self.rows))
+            )
+        self.dropped = model.sample.table.dropped
+        return model
+
+    def stacked(self, model: Model) -> Stacked:
+        table, y = model.sample.table, model.sample.columns["y"]
+        ends = np.cumsum([0, *(len(self.rows[i]) for i in self.valid)])
+        ends = ends if table.kept is None else np.searchsorted(table.kept, ends)
+        program = model.likelihood.as_function().program
+        for size, chosen in batching.buckets(np.diff(ends)):
+            rows = [np.arange(ends[k], ends[k + 1]) for k in chosen]
+            index, weights = batching.padded_rows(rows, size, model.sample.weights)
+            traced = program.part(size)
+            if traced is not None:
+                block = Block(traced.constants, program.select(program.arrays, index), weights)
+                start = np.array([model.start_for(y[part], part) for part in rows])
+                yield self.valid[chosen], Members(traced.graph, block, program.by_row, start)
+
+
+class _Columns:
+    """Members that share their rows, and each have a column of the response."""
+
+    def __init__(self, X: Any, Y: Any, keywords: Keywords, intercept: bool) -> None:
+        frame = Source(Y, "y") if is_frame(Y) else None
+        self.responses = (
+            [as_column(frame[name]).copy() for name in frame.names]
+            if frame
+            else list(np.array(as_column(Y)).T.copy())
+        )
+        self.labels = pd.Index(
+            list(frame.columns) if frame else range(len(self.responses)), name="group"
+        )
+        self.reader, source, _ = opened(X, self.responses[0], keywords, intercept)
+        whole = Table(source, self.reader.variables, {"y": self.responses[0]} | self.reader.extras)
+        require_same_index({"X": whole.index, "y": Y})
+        self.source = Subset(
+            source, slice(None), {name: column.copy() for name, column in whole.columns.items()}
+        )
+        self.extras = {key: column.copy() for key, column in whole.extras.items() if column.ndim}
+
+    def table(self, i: int) -> Table:
+        return self.reader.gather(self.source, **self.extras | {"y": self.responses[i]})
+
+    def model(self, options: Options) -> Model:
+        """Return the model of the first, most complete column that can be read."""
+
+        def build(i: int) -> Model:
+            return Model(
+                self.reader.first(self.table(i)), self.reader.keywords, options, reusable=True
+            )
+
+        gaps = np.array([pd.isna(y).sum() for y in self.responses])
+        models = (batching.quietly(build, i) for i in np.argsort(gaps, kind="stable"))
+        model = next((model for model in models if isinstance(model, Model)), None) or build(0)
+        self.complete = (
+            np.flatnonzero(gaps == 0)
+            if "y" not in model.sample.table.dropped.by_column
+            else np.zeros(0, int)
+        )
+        self.dropped = model.sample.table.dropped
+        if gaps.any():
+            self.dropped = (
+                Dropped(of=(len(gaps) - 1) * self.dropped.of)
+                .plus(self.dropped)
+                .plus(Dropped(int(gaps.sum()), 0, {"y": int(gaps.sum())}))
+            )
+        return model
+
+    def stacked(self, model: Model) -> Stacked:
+        sample, support = model.sample, SUPPORTS[model.spec.family.support or "real"]
+        if (
+            model.observation.columns[1:] not in ((), ("var_weights",))
+            or model.spec.levels not in (None, [0, 1], [False, True])
+            or self.reader.keywords.censor
+        ):
+            return
+        kept = slice(None) if sample.table.kept is None else sample.table.kept
+        usable = [
+            i
+            for i in self.complete
+            if is_numeric(self.responses[i]) and support.holds(self.responses[i][kept]).all()
+        ]
+        program = model.likelihood.as_function().program
+        if usable:
+            Y = np.array([self.responses[i][kept] for i in usable], float)
+            place = len(program.arrays) - len(sample.columns)  # the response is the first column
+            arrays = [Y if k == place else array for k, array in enumerate(program.arrays)]
+            weights = np.broadcast_to(1.0 if sample.weights is None else sample.weights, Y.shape)
+            start = np.array([model.start_for(y, slice(None)) for y in Y])
+            block = Block(program.whole.constants, arrays, weights)
+            yield (
+                np.array(usable),
+                Members(program.whole.graph, block, [array is Y for array in arrays], start),
+            )

@@ -1,0 +1,193 @@
+"""Many fits at once, each equal to its single fit."""
+
+import pickle
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from jax.scipy.special import gammaln
+from jax.scipy.stats import norm
+from numpy.testing import assert_allclose
+
+import mlmap
+from mlmap import FitWarning, positive
+
+INIT = {"w": np.zeros(2), "k": positive(1.0)}
+
+
+def counts(p, d):
+    mu, k, y = jnp.exp(p["w"][0] + p["w"][1] * d["x"]), p["k"], d["y"]
+    return (
+        gammaln(y + k)
+        - gammaln(k)
+        - gammaln(y + 1)
+        + k * jnp.log(k / (k + mu))
+        + y * jnp.log(mu / (k + mu))
+    )
+
+
+@pytest.fixture
+def shops(random):
+    shop = random.permutation(
+        np.repeat([f"s{i:02}" for i in range(40)], random.integers(60, 200, 40))
+    )
+    x = random.normal(size=len(shop))
+    return pd.DataFrame(
+        {
+            "shop": shop,
+            "x": x,
+            "y": random.negative_binomial(1, 1 / (1 + np.exp(1.5 + x / 2))),
+            "w": random.integers(1, 4, len(x)),
+        }
+    )
+
+
+def assert_equal_fits(batch, singles):
+    assert_allclose(
+        batch.table(), pd.concat([fit.table() for fit in singles]), rtol=2e-5, atol=1e-9
+    )
+    assert_allclose(
+        batch.table().estimate,
+        pd.concat([fit.table() for fit in singles]).estimate,
+        rtol=1e-8,
+        atol=1e-10,
+    )
+    for name in ("log_likelihood", "log_posterior", "bic"):
+        assert_allclose(getattr(batch, name), [getattr(fit, name) for fit in singles], rtol=1e-10)
+    assert_allclose(batch[-1].table("HC0"), singles[-1].table("HC0"), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "keywords", [{}, {"weights": "w", "log_prior": lambda p: norm.logpdf(p["w"])}]
+)
+def test_all_three_forms_of_data_equal_single_fits(shops, keywords):
+    groups = [group for _, group in shops.groupby("shop")]
+    singles = [mlmap.fit(counts, INIT, group, **keywords) for group in groups]
+    by = mlmap.fit_many(counts, INIT, shops, by="shop", **keywords)
+    assert list(by.groups) == sorted(set(shops.shop))
+    assert by.params["w"].shape == by.stderr()["w"].shape == (40, 2)
+    assert by.loc["s07"] is by[7]
+    assert_equal_fits(by, singles)
+    assert_equal_fits(mlmap.fit_many(counts, INIT, groups, **keywords), singles)
+    stacked = {name: np.array([group[name][:60] for group in groups]) for name in "xyw"}
+    assert_equal_fits(
+        mlmap.fit_many(counts, INIT, stacked, **keywords),
+        [mlmap.fit(counts, INIT, group[:60], **keywords) for group in groups],
+    )
+
+
+def test_series_of_unequal_lengths_whose_rows_depend_on_each_other(random):
+    series = [random.normal(size=n) for n in (30, 50, 30)]
+    batch = mlmap.fit_many(lambda b, y: norm.logpdf(y[1:], b * y[:-1]), 0.0, series)
+    assert_allclose(
+        [batch.params, batch.nobs],
+        [[y[1:] @ y[:-1] / (y[:-1] @ y[:-1]) for y in series], [29, 49, 29]],
+    )
+
+
+def test_a_bad_member_spoils_no_other():
+    def logit(w, d):
+        return -jnp.logaddexp(0, (1 - 2 * d["y"]) * (w[0] + w[1] * d["x"]))
+
+    ys = [[0, 1, 0, 0, 1, 1], [0, 0, 0, 1, 1, 1], [0, 1, np.nan, 0, 1, 1], []]
+    with pytest.warns(FitWarning, match="3 of 4 fits") as caught:
+        batch = mlmap.fit_many(
+            logit, np.zeros(2), [{"x": np.arange(len(y)), "y": np.array(y, float)} for y in ys]
+        )
+    assert len(caught) == 1
+    assert batch.status.tolist() == ["converged", "unbounded", "invalid", "invalid"]
+    assert_allclose([batch.params[0, 1], batch.stderr()[0, 1]], [0.673647, 0.614003], atol=1e-6)
+    assert np.isnan(batch.stderr()[1:]).all()
+    assert "row 2" in batch[2].message
+    assert pickle.loads(pickle.dumps(batch)).summary() == batch.summary()
+
+
+def test_a_member_with_codes_out_of_range_is_invalid():
+    data = {"g": np.array([[0, 1], [1, 2]]), "y": np.ones((2, 2))}
+    with pytest.warns(FitWarning, match="out of range"):
+        batch = mlmap.fit_many(lambda m, d: norm.logpdf(d["y"], m[d["g"]]), np.zeros(2), data)
+    assert batch.status.tolist() == ["converged", "invalid"]
+
+
+def test_a_fault_in_the_call_raises(shops):
+    for keywords, match in (
+        ({}, "by="),
+        ({"by": "store"}, "store"),
+        ({"by": "shop", "weights": [1, 2]}, "weights"),
+    ):
+        with pytest.raises(ValueError, match=match):
+            mlmap.fit_many(counts, INIT, shops, **keywords)
+    with pytest.raises(ValueError, match="'x'"):
+        mlmap.fit_many(counts, INIT, shops.drop(columns="x"), by="shop")
+
+
+def test_a_member_never_goes_stale(random):
+    Y = random.normal(size=(3, 10))
+    batch = mlmap.fit_many(lambda m, y: norm.logpdf(y, m), 0.0, Y)
+    Y[1, 0] += 1
+    with pytest.raises(ValueError, match="changed"):
+        batch[1]
+
+
+@pytest.mark.parametrize(
+    ("formula", "keywords"),
+    [
+        ("y ~ x + C(w)", {}),
+        ("y ~ center(x)", {"family": "poisson"}),
+        (
+            "y ~ x",
+            {
+                "family": "negative_binomial",
+                "weights": "w",
+                "exposure": "w",
+                "prior": mlmap.priors.Normal(scale=0.3),
+            },
+        ),
+    ],
+)
+def test_regression_by_group_equals_single_fits(shops, formula, keywords):
+    batch = mlmap.regress(formula, shops, by="shop", **keywords)
+    singles = [mlmap.regress(formula, group, **keywords) for _, group in shops.groupby("shop")]
+    assert_equal_fits(batch, singles)
+    assert_allclose(batch.loc["s03"].predict(), singles[3].predict())
+    assert_allclose(batch.coef.loc["s03"], singles[3].coef)
+
+
+def test_groups_with_bad_data_gaps_or_a_missing_level(shops):
+    data = shops.astype({"y": float})
+    first = {name: data.index[data.shop == name][0] for name in ("s01", "s02")}
+    data.loc[first["s01"], "y"], data.loc[first["s02"], "x"] = -1, np.nan
+    data.loc[(data.shop == "s03") & (data.w == 3), "w"] = 2
+    with pytest.warns(FitWarning, match="Dropped 1 of.*1 invalid") as caught:
+        batch = mlmap.regress("y ~ x + C(w)", data, "poisson", by="shop")
+    assert len(caught) == 1
+    assert np.flatnonzero(~batch.converged).tolist() == [1]
+    for name in ("s02", "s03", "s04"):
+        single = mlmap.regress("y ~ x + C(w)", data[data.shop == name].dropna(), "poisson")
+        assert_allclose(batch.coef.loc[name].dropna(), single.coef)
+
+
+def test_several_keys_and_a_matrix(shops):
+    batch = mlmap.regress("y ~ x", shops, by=["shop", "w"])
+    assert_allclose(
+        batch.loc["s05", 2].coef,
+        mlmap.regress("y ~ x", shops.query("shop == 's05' and w == 2")).coef,
+    )
+    assert_allclose(
+        mlmap.regress(shops.x.to_numpy(), shops.y, by=shops.shop).coef,
+        mlmap.regress("y ~ x", shops, by="shop").coef,
+    )
+
+
+@pytest.mark.parametrize("family", ["gaussian", "poisson"])
+def test_a_response_of_several_columns(random, family):
+    X, Y = (
+        random.normal(size=(50, 2)),
+        random.poisson(10 ** random.uniform(0, 4, 40), (50, 40)) * 1.0,
+    )
+    assert_equal_fits(mlmap.regress(X, Y, family), [mlmap.regress(X, y, family) for y in Y.T])
+    Y[0, 5] = np.nan
+    with pytest.warns(FitWarning, match="Dropped 1 "):
+        batch = mlmap.regress(X, pd.DataFrame(Y).add_prefix("gene"), family)
+    assert_allclose(batch.coef.loc["gene5"], mlmap.regress(X[1:], Y[1:, 5], family).coef)
