@@ -71,7 +71,10 @@ class Normals:
             if x.tobytes() not in at:
                 at.clear()
                 params = natural(x)
-                at[x.tobytes()] = params, np.linalg.cholesky(params["covariance"])
+                try:
+                    at[x.tobytes()] = params, np.linalg.cholesky(params["covariance"])
+                except np.linalg.LinAlgError:  # a component has collapsed, which ends the search
+                    return slope * np.nan
             params, factors = at[x.tobytes()]
             by_weight, by_mean, by_factor = (slope[part] for part in layout.free_slices)
             counts = params["weights"][:, None] * likelihood.total_weight

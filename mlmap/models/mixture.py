@@ -29,6 +29,7 @@ from mlmap.solvers.limited_memory import Stop, limited_memory
 from mlmap.solvers.progress import Progress
 
 _SAMPLE = 4096  # rows on which starts are compared, unless the parameters need more
+_LIGHT = 1e5  # cells times components, up to which many starts are cheap
 _HEAT = 10  # steps that every start gets
 _HOPELESS = 0.05  # nats a row behind a maximum after them, past which a start is dropped
 _EAGER = 3e5  # rows times parameters, past which the exact curvature waits until it is asked for
@@ -55,7 +56,7 @@ class Mixture(Model):
         are independent within a component.
     n_components : int, default 2
     starts : int, optional
-        How many starts to try. By default 32, or 8 where they are compared on a subsample.
+        How many starts to try. By default 32, or 8 for a large fit.
     trials : int, optional
         For the binomial family.
     seed : int, default 0
@@ -253,7 +254,7 @@ class _Search:
         random, (n, width) = np.random.default_rng(seed), self.rows.shape
         size = max(_SAMPLE, 40 * self.k * width)
         sample = self.rows if n <= 2 * size else self.rows[random.choice(n, size, replace=False)]
-        starts = starts or (32 if sample is self.rows else 8)
+        starts = starts or (32 if sample is self.rows and sample.size * self.k <= _LIGHT else 8)
         for count in (starts, 2 * starts):
             inits = [self._start(sample, p) for p in partitions(sample, self.k, count, random)]
             if inits:
@@ -338,7 +339,9 @@ class _Search:
             return True
         least = 1 + (rows.shape[1] if isinstance(self.kind, Normals) else 1)
         accident = (counts < 5 * least) & (thinnest < 1e-3)
-        return bool((accident | (thinnest < 1e-14)).any())
+        # If all collapse together, none is thin beside the others, but they reach rounding level.
+        rounding = (1e-13 * abs(rows[:: len(rows) // _SAMPLE + 1]).mean(0)) ** 2
+        return bool((accident | (thinnest < 1e-14)).any() or (pooled.diagonal() <= rounding).any())
 
 
 def _require_full_rank(rows: Array) -> None:

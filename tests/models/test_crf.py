@@ -75,8 +75,8 @@ def test_sequences_of_length_one_are_logistic_regression(random, unit):
     X = random.normal(size=(200, 3))
     y = (X + random.gumbel(size=X.shape)).argmax(1)
     X[:, 0] *= unit
-    model = CRF(Normal(scale=2.0)).fit([[dict(zip("abc", row))] for row in X], y[:, None])
-    peer = LogisticRegression(C=4.0, fit_intercept=False, solver="newton-cg", tol=1e-12).fit(X, y)
+    model = CRF(Normal(scale=1.0)).fit([[dict(zip("abc", row))] for row in X], y[:, None])
+    peer = LogisticRegression(fit_intercept=False, solver="newton-cg", tol=1e-12).fit(X, y)
     assert_allclose(model.params["weights"], peer.coef_.T, atol=1e-4)
     assert_allclose(model.params["transitions"], 0, atol=1e-12)
 

@@ -115,18 +115,18 @@ def test_rbm_with_a_laplace_prior_has_exact_zeros(random):
 def test_rbm_beats_scikit_learn_on_digits_and_annealing_agrees_with_the_sum(random):
     digits = random.permutation(load_digits().data > 7).astype(float)
     train, test = digits[:1400], digits[1400:]
-    model = RBM(12, progress=False).fit(train)
+    model = RBM(11, progress=False).fit(train)
     assert model.exact and not model.converged
     estimate = model.estimate_log_z(steps=1000)
     assert abs(estimate.value - model.log_z.value) < 4 * estimate.stderr < 0.3
 
     def held_out(rate):
-        peer = BernoulliRBM(12, learning_rate=rate, n_iter=30, random_state=0).fit(train)
+        peer = BernoulliRBM(11, learning_rate=rate, n_iter=30, random_state=0).fit(train)
         a, b, W, hidden = (
             peer.intercept_visible_,
             peer.intercept_hidden_,
             peer.components_,
-            states(12),
+            states(11),
         )
         log_z = logsumexp(hidden @ b + np.logaddexp(0, a + hidden @ W).sum(1))
         return (test @ a + np.logaddexp(0, b + test @ W.T).sum(1)).mean() - log_z

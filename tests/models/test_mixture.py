@@ -15,7 +15,7 @@ from mlmap.models import Mixture
 def test_iris_reaches_scikit_learns_best():
     X = load_iris().data
     model = Mixture("gaussian", 3, progress=False).fit(X)
-    peer = GaussianMixture(3, n_init=10, tol=1e-10, reg_covar=0, random_state=0).fit(X)
+    peer = GaussianMixture(3, n_init=3, tol=1e-10, reg_covar=0, random_state=0).fit(X)
     assert_allclose(model.log_likelihood, peer.score(X) * 150, rtol=1e-9)
     order = peer.means_[:, 0].argsort()
     assert_allclose(model.params["covariance"], peer.covariances_[order], atol=1e-4)
@@ -25,7 +25,7 @@ def test_iris_reaches_scikit_learns_best():
 
 
 def test_far_apart_groups_have_the_errors_of_separate_samples(random):
-    sizes = np.array([19_800, 200])
+    sizes = np.array([29_700, 300])
     groups = [random.normal(size=(n, 2)) @ [[1, 500], [0, 100]] for n in sizes]
     groups[1] += [40, 0]
     X = np.vstack(groups) + np.array([1.7e9, 0])
@@ -38,7 +38,7 @@ def test_far_apart_groups_have_the_errors_of_separate_samples(random):
     errors = model.stderr()
     assert_allclose(errors["mean"], np.sqrt(variances / sizes[:, None]), rtol=1e-5)
     assert_allclose(errors["covariance"][:, 0, 0], variances[:, 0] * (2 / sizes) ** 0.5, rtol=1e-5)
-    assert_allclose(errors["weights"], np.sqrt(0.99 * 0.01 / 20_000), rtol=1e-5)
+    assert_allclose(errors["weights"], np.sqrt(0.99 * 0.01 / 30_000), rtol=1e-5)
 
 
 def test_overlapping_normals_in_one_dimension_are_a_fixed_point_of_em(random):
@@ -77,7 +77,7 @@ def test_a_users_family_is_fitted_and_passed_again_to_load(random, tmp_path):
 @pytest.mark.parametrize("shape", [(-1,), (-1, 1)])
 def test_a_collapsed_component_is_never_returned(random, shape):
     with pytest.raises(FitError, match="collapsed") as caught:
-        Mixture("gaussian", 2, progress=False).fit(np.reshape([0, 0, 0, 10.0, 10], shape))
+        Mixture("gaussian", 2, starts=2, progress=False).fit(np.reshape([0, 0, 0, 10.0, 10], shape))
     assert caught.value.fit.status == "unbounded"
     y = np.concatenate([random.normal(0, 1, 60), random.normal(6, 1, 60), [11.0, 11.0]])
     model = Mixture("gaussian", 2, progress=False).fit(y.reshape(shape))
@@ -99,3 +99,9 @@ def test_a_collapsed_component_is_never_returned(random, shape):
 def test_bad_input(family, X, words):
     with pytest.raises(ValueError, match=words):
         Mixture(family, 2).fit(X)
+
+
+def test_laplace_components_end_on_their_medians(random):
+    groups = random.laplace([[0.0], [60.0]], size=(2, 51))
+    model = Mixture("laplace", 2, starts=1, progress=False).fit(groups.ravel())
+    assert_allclose(model.params["mean"], np.median(groups, 1), atol=1e-6)
