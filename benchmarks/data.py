@@ -1,7 +1,11 @@
 """Made-up data with the awkward features of real data."""
 
+import jax.numpy as jnp
 import numpy as np
+from jax.scipy.special import gammaln
 from scipy.special import expit
+
+import mlmap
 
 
 def columns(n, p, seed=0, scaled=True):
@@ -36,3 +40,24 @@ def joined(model):
 def cross_entropy(X, y, coef):
     line = X @ coef[1:] + coef[0]
     return float((np.logaddexp(0, line) - y * line).sum())
+
+
+def count_sets(count, n, p):
+    """Return `count` data sets of overdispersed counts, each with its own coefficients."""
+    random = np.random.default_rng(0)
+    X = random.normal(size=(count, n, p))
+    X[:, :, 0] = 1
+    mean = np.exp(np.einsum("bij,bj->bi", X, random.normal(0, 0.3, (count, p)) + np.eye(p)[0] * 2))
+    theta = random.uniform(1, 4, (count, 1))
+    return {"X": X, "y": random.negative_binomial(theta, theta / (theta + mean)).astype(float)}
+
+
+def negative_binomial(params, data):
+    """The log-likelihood as a user would write it."""
+    y, theta, mean = data["y"], params["theta"], jnp.exp(data["X"] @ params["w"])
+    ways = gammaln(y + theta) - gammaln(theta) - gammaln(y + 1)
+    return ways + theta * jnp.log(theta / (theta + mean)) + y * jnp.log(mean / (theta + mean))
+
+
+def negative_binomial_init(p):
+    return {"w": np.zeros(p), "theta": mlmap.positive(1.0)}

@@ -280,7 +280,7 @@ def test_new_data(small):
     for row, match in (
         ({"g": ["z"], "x": [0]}, "level 'z'"),
         ({"g": ["a"]}, "no column 'x'"),
-        ({"g": ["a"], "x": ["0"]}, "x must hold numbers"),
+        ({"g": ["a"], "x": ["0"]}, r"center\(x\).*needs numbers"),
     ):
         with pytest.raises(ValueError, match=match):
             fit.predict(row)

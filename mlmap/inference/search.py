@@ -10,7 +10,7 @@ from mlmap.inference.verdict import Verdict, judge
 from mlmap.objective.base import Array, Objective, Point
 from mlmap.objective.workers import serial_blas
 from mlmap.randomness import generator
-from mlmap.solvers.local import Solution, filled, scales, signs
+from mlmap.solvers.local import Manner, Solution, filled, scales, signs
 from mlmap.solvers.progress import Progress
 from mlmap.solvers.proximal import proximal_newton
 from mlmap.solvers.stochastic import descend
@@ -18,7 +18,16 @@ from mlmap.solvers.strategy import WIDE, NotFinite, minimise, started, unit_of
 
 _ESCAPES = 6
 _STUCK = ("stalled", "ridge", "flat")  # what an optimum on a kink can look like
-_RETRIES = (0.01, 0.03, 0.1, 0.1, 0.2, 0.3)  # how far each moves the start, as a share of its size
+# How each further search sets out, and how far it moves the start, as a share of its size.
+_RETRIES = (
+    (Manner.WARY, 0.01),
+    (Manner.CAUTIOUS, 0.03),
+    (Manner.BOLD, 0.03),
+    (Manner.WARY, 0.1),
+    (Manner.CAUTIOUS, 0.1),
+    (Manner.CAUTIOUS, 0.2),
+    (Manner.WARY, 0.3),
+)
 _LONG_PATH = 20  # steps
 _PATIENCE = 6000  # steps, after which there are no more retries
 
@@ -87,9 +96,11 @@ def _from_one_start(problem: Problem, options: Options, progress: Progress) -> O
         return _by_optimiser(problem, options, progress)
     if problem.lasso is not None:
         return _by_proximal(problem, progress)
-    start, bold = problem.start, problem.nearly_convex
+    start = problem.start
     best = _by_rounding(problem, start, np.zeros(len(start)), progress) if problem.kinked else None
-    best = best or _by_newton(problem, progress, bold)
+    best = best or _by_newton(
+        problem, progress, Manner.BOLD if problem.nearly_convex else Manner.CAUTIOUS
+    )
     if best.verdict.cause in _STUCK and not problem.kinked:
         rounded = _by_rounding(problem, best.x, best.peak, progress)
         best = (
@@ -111,7 +122,7 @@ def _second_opinions(problem: Problem, best: Outcome, progress: Progress) -> Out
     suspects = (*_STUCK, "edge") if thorough else ("stalled",)
     unconfirmed = thorough and len(progress.history) > _LONG_PATH and rows * len(start) < 1e5
     random, scale = generator(), filled(best.peak, start)
-    for attempt, spread in enumerate(_RETRIES if thorough else _RETRIES[:1]):
+    for manner, spread in _RETRIES if thorough else _RETRIES[:1]:
         doubtful = best.verdict.cause in suspects or (
             unconfirmed and best.verdict.cause == "converged"
         )
@@ -121,7 +132,7 @@ def _second_opinions(problem: Problem, best: Outcome, progress: Progress) -> Out
         nudge = np.minimum(1e-3 / scale, 1e-2 * (1 + abs(start))) + spread * abs(start)
         nudged = replace(problem, start=start + nudge * random.uniform(-1, 1, len(start)))
         try:
-            other = _by_newton(nudged, progress, bold=not bold and attempt == 1)
+            other = _by_newton(nudged, progress, manner)
         except NotFinite:
             continue
         gain = best.value - other.value
@@ -135,13 +146,20 @@ def _second_opinions(problem: Problem, best: Outcome, progress: Progress) -> Out
     return best
 
 
-def _by_newton(problem: Problem, progress: Progress, bold: bool) -> Outcome:
+def _by_newton(problem: Problem, progress: Progress, manner: Manner) -> Outcome:
     """Minimise, and go on from any better place that the verdict finds."""
     objective, x, explored = problem.objective, problem.start, False
     unit, peak, value = None, np.zeros(len(x)), np.inf
     for attempt in range(_ESCAPES):
         before = progress.count
-        solution, unit = minimise(objective, x, progress, bold, unit, problem.warm or attempt > 0)
+        try:
+            solution, unit = minimise(
+                objective, x, progress, manner, unit, problem.warm or attempt > 0
+            )
+        except NotFinite:
+            if not attempt:
+                raise
+            break
         peak, point = np.maximum(peak, solution.peak), solution.point
         verdict = judge(problem, objective, solution._replace(peak=peak), unit)
         improved, value = point.value < value - 1e-6 * unit, point.value
@@ -156,7 +174,7 @@ def _by_newton(problem: Problem, progress: Progress, bold: bool) -> Outcome:
 
 def _by_rounding(problem: Problem, x: Array, peak: Array, progress: Progress) -> Outcome | None:
     """Follow the optimum of the objective with rounded kinks as they sharpen, if it has any."""
-    away = x + signs(len(x)) / filled(peak, x) * peak.any()
+    away = x + signs(len(x)) * np.minimum(1 / filled(peak, x), 1 + abs(x)) * peak.any()
     rounded = problem.objective.smoothed([x, problem.start, away])
     if rounded is None:
         return None
@@ -167,7 +185,7 @@ def _by_rounding(problem: Problem, x: Array, peak: Array, progress: Progress) ->
         guess = x + trend / 10
         guess = guess if objective.slope(guess).value <= objective.slope(x).value else x
         try:
-            solution, unit = minimise(objective, guess, progress, True, warm=digits > 1)
+            solution, unit = minimise(objective, guess, progress, Manner.BOLD, warm=digits > 1)
         except NotFinite:
             return None
         x, trend = solution.point.x, (solution.point.x - x) * (digits > 1)

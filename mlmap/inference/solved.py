@@ -250,8 +250,8 @@ class Solved:
 
     def _limits(self, values: Array, entries: Array) -> list[float | None]:
         """Return the edge that each of these values is heading for, where that is plain."""
-        if not len(entries):
-            return []
+        if self.verdict.cause not in ("edge", "exact", "separated"):
+            return [None] * len(entries)
         before = self.layout.values(self.problem.start)[entries]
         now, (low, high) = values[entries], self.layout.bounds[:, entries]
         limits = np.where(now < before, low, high)

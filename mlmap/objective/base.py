@@ -3,6 +3,7 @@
 An objective is a negative log-density, to be minimised, of a flat unconstrained vector.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -25,8 +26,9 @@ class Point(NamedTuple):
 
     @property
     def finite(self) -> bool:
-        parts = (self.value, self.gradient, 0.0 if self.hessian is None else self.hessian)
-        return all(np.isfinite(part).all() for part in parts)
+        # One sum sees any NaN or infinity, at a fraction of the cost of testing each entry.
+        curvature = 0.0 if self.hessian is None else self.hessian.sum()
+        return math.isfinite(self.value + self.x.sum() + self.gradient.sum() + curvature)
 
 
 class Curvature(NamedTuple):

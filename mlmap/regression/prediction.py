@@ -152,7 +152,11 @@ def confidence_limits(fitted: Fitted, errors: Errors, level: float, which: int =
             fitted.lines[0] + reach * error * np.array([[-1.0], [1.0]])
         )
     mean, *slopes = fitted.mean(1, which)
-    support = SUPPORTS[spec.family.support or "real"]
+    support = SUPPORTS[
+        spec.family.support
+        or (spec.family.mean is None and not fitted.observation.mean_is_first and spec.support)
+        or "real"
+    ]
     bounded = spec.family.support == "category" or spec.family.needs_trials
     return wald.limits(
         mean,

@@ -3,6 +3,7 @@
 Lengths here are in standard errors, so nothing depends on the units of a parameter.
 """
 
+from enum import Enum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,14 @@ WEAK = 1e-8
 DEAD = 1e-23
 # A slope that misses the quadratic model's by this share shows that the model does not hold.
 MISMATCH = 0.3
+
+
+class Manner(Enum):
+    """How a search sets out. Where there are several optima, each may reach a different one."""
+
+    CAUTIOUS = "short first steps, which follow negative curvature"
+    WARY = "short first steps, which distrust negative curvature until the slope is gone"
+    BOLD = "the full Newton step first, which suits a nearly convex objective"
 
 
 class Solution(NamedTuple):
@@ -62,7 +71,8 @@ def spectrum(
     directions recovers what that lost, as QR does for least squares. `among` restricts the
     Hessian to some coordinates.
     """
-    hessian = point.hessian / scale / scale[:, None]
+    # The clip is for a diagonal that has all but underflowed beside entries that have not.
+    hessian = np.clip(point.hessian / scale / scale[:, None], -1e100, 1e100)
     if among is None:
         values, vectors = np.linalg.eigh(hessian)
     else:

@@ -4,7 +4,7 @@ import numpy as np
 
 from mlmap.objective.base import Array, Objective, Point
 from mlmap.solvers.conjugate import newton_cg
-from mlmap.solvers.local import Solution, is_quadratic, scales, whiten
+from mlmap.solvers.local import Manner, Solution, is_quadratic, scales, whiten
 from mlmap.solvers.progress import Progress
 from mlmap.solvers.quasi_newton import quasi_newton
 from mlmap.solvers.trust_region import CLOSE, EXACT, trust_region
@@ -34,39 +34,39 @@ def minimise(
     objective: Objective,
     x: Array,
     progress: Progress,
-    bold: bool,
+    manner: Manner,
     unit: float | None = None,
     warm: bool = False,
 ) -> tuple[Solution, float]:
     """Minimise from `x`, and also return the `unit_of` the start.
 
-    A `bold` search tries the full Newton step first, which suits a nearly convex objective. A
-    `warm` start is already close, so no subsample is fitted.
+    A `warm` start is already close, so no subsample is fitted.
     """
     if objective.size > WIDE:
         point = started(objective.slope(x))
         unit = unit or unit_of(point)
-        return newton_cg(objective, point, unit, progress, bold), unit
+        return newton_cg(objective, point, unit, progress, manner is Manner.BOLD), unit
     start = x
-    x, solution = (x, None) if warm else _by_subsample(objective, x, progress, bold, 1.0)
+    x, solution = (x, None) if warm else _by_subsample(objective, x, progress, manner, 1.0)
     if solution is not None:
         return solution, 1.0
     point = objective.expand(x)
     if not point.finite and x is not start:
         point = objective.expand(start)
-    unit = unit or unit_of(started(point))
+    point = started(point)
+    unit = unit or unit_of(point)
     if not objective.costly_curvature:
-        return trust_region(objective, point, unit, progress, bold), unit
+        return trust_region(objective, point, unit, progress, manner), unit
     peak, whitener = scales(point.hessian), whiten(point.hessian)
     if whitener is not None:
         reused = quasi_newton(objective, point, whitener, CLOSE * unit / 100, progress, 50)[0]
         point = objective.expand(reused.x)
-    solution = trust_region(objective, point, unit, progress, bold, CLOSE)
+    solution = trust_region(objective, point, unit, progress, manner, CLOSE)
     return solution._replace(peak=np.maximum(peak, solution.peak)), unit
 
 
 def _by_subsample(
-    objective: Objective, x: Array, progress: Progress, bold: bool, thinning: float
+    objective: Objective, x: Array, progress: Progress, manner: Manner, thinning: float
 ) -> tuple[Array, Solution | None]:
     """Fit a subsample, then all rows by BFGS from its Hessian: a few passes in all.
 
@@ -78,12 +78,12 @@ def _by_subsample(
     )
     if sample is None:
         return x, None
-    seed = _rough_fit(sample, x, bold, thinning * stride)
+    seed = _rough_fit(sample, x, manner, thinning * stride)
     if seed is None:
         return x, None
     whitener = whiten(seed.hessian)
     if whitener is None or not (thinning > 1 or is_quadratic(sample, seed, whitener, [1.0])):
-        return (seed.x if bold else x), None
+        return (seed.x if manner is Manner.BOLD else x), None
     point = objective.slope(seed.x)
     if not point.finite:
         return x, None
@@ -96,20 +96,20 @@ def _by_subsample(
     return minimum.x, Solution(minimum, scales(seed.hessian), witness)
 
 
-def _rough_fit(sample: Objective, x: Array, bold: bool, thinning: float) -> Point | None:
+def _rough_fit(sample: Objective, x: Array, manner: Manner, thinning: float) -> Point | None:
     """Fit a subsample only as closely as it resembles the whole, and expand there.
 
     Stopping early also keeps a level with no events in the subsample from running far away.
     """
     quiet = Progress(False)
-    x, solution = _by_subsample(sample, x, quiet, bold, thinning)
+    x, solution = _by_subsample(sample, x, quiet, manner, thinning)
     point = sample.expand(x)
     if not point.finite:
         return None
     if solution is not None:
         return point
     enough = _sampling_noise(sample, thinning)
-    return trust_region(sample, point, unit_of(point), quiet, bold, enough).point
+    return trust_region(sample, point, unit_of(point), quiet, manner, enough).point
 
 
 def _sampling_noise(sample: Objective, thinning: float) -> float:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlmap.objective.base import Array, Objective, Point
-from mlmap.solvers.local import EPS, Solution, dead, filled, scales, spectrum
+from mlmap.solvers.local import EPS, Manner, Solution, dead, filled, scales, spectrum
 from mlmap.solvers.progress import Progress
 
 MAX_STEPS = 1500
@@ -82,13 +82,14 @@ def trust_region(
     point: Point,
     unit: float,
     progress: Progress,
-    bold: bool = False,
+    manner: Manner,
     enough: float = EXACT,
 ) -> Solution:
     """Minimise from `point` until the squared decrement is `enough`, or rounding stops progress.
 
     `unit` is a change in the objective that matters: one nat, unless the objective is smaller.
     """
+    bold = manner is Manner.BOLD
     peak, radius, last, fading = scales(point.hessian), 0.0, point, np.inf
     for _ in range(MAX_STEPS):
         scale = filled(peak, point.x)
@@ -102,6 +103,8 @@ def trust_region(
         # Where gains fade away, rounding takes over. Its false gains must not draw the search on.
         if fading < _FADED * unit and not decrement < 0.7 * fading:
             return Solution(last, peak)
+        if manner is Manner.WARY and decrement > unit:
+            model = model._replace(values=abs(model.values))
         radius = radius or first_radius(point.x, scale, model.slopes, bold)
         trial, radius, newton = _search(objective, point, model, radius, unit)
         if trial is None:

@@ -1,0 +1,48 @@
+"""Lasso logistic regression at one strength, a twentieth of the least that gives all zeros."""
+
+import adelie
+import numpy as np
+import skglm
+from glum import GeneralizedLinearRegressor
+
+import mlmap
+from benchmarks.data import columns, cross_entropy, events, joined
+from benchmarks.harness import Job, ladder
+
+
+def jobs():
+    random, (X, _) = np.random.default_rng(1), columns(20_000, 1500, scaled=False)
+    y = events(X[:, :60] @ random.normal(0, 0.3, 60))
+    X, n = np.asfortranarray(X), len(y)  # the order that coordinate descent prefers
+    top = abs(X.T @ (y - y.mean())).max()
+    strength = top / 20
+
+    def by_glum(tol):
+        model = GeneralizedLinearRegressor(
+            family="binomial", alpha=strength / n, l1_ratio=1, gradient_tol=tol
+        )
+        return joined(model.fit(X, y))
+
+    def by_skglm(tol):
+        return joined(skglm.SparseLogisticRegression(alpha=strength / n, tol=tol).fit(X, y))
+
+    def by_adelie(tol):
+        settings = {"tol": tol**2, "irls_tol": tol**2, "n_threads": 2, "early_exit": False}
+        state = adelie.grpnet(
+            X,
+            adelie.glm.binomial(y),
+            lmda_path=np.array([strength / n]),
+            progress_bar=False,
+            **settings,
+        )
+        return np.append(state.intercepts[-1], state.betas[-1].toarray())
+
+    by_skglm(0.1)  # so that Numba has compiled it
+    prior = mlmap.priors.Laplace(scale=1 / strength)
+    yield Job(
+        "lasso logistic, 20,000 × 1,500",
+        lambda: mlmap.regress(X, y, family="bernoulli", prior=prior).coef.to_numpy(),
+        {"adelie": ladder(by_adelie), "skglm": ladder(by_skglm), "glum": ladder(by_glum)},
+        lambda coef: cross_entropy(X, y, coef) + strength * abs(coef[1:]).sum(),
+        goal=5,
+    )
