@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlmap.objective.base import Array, Curvature, Objective, Point
+from mlmap.objective.base import Array, Line, Objective
 from mlmap.objective.data import Dataset
 from mlmap.objective.function import FunctionLikelihood
 from mlmap.objective.graph import compiled, trace
@@ -66,22 +66,6 @@ class Derived:
 def _like(tree: Any) -> Any:
     """Return zeros in the shape of `tree`, keeping the order of its top-level keys."""
     return {key: jax.tree.map(lambda a: np.zeros(jnp.shape(a)), part) for key, part in tree.items()}
-
-
-class Line(Objective):
-    """The linear function ``weights @ x + constant``."""
-
-    def __init__(self, weights: Array, constant: float) -> None:
-        self.weights, self.constant, self.size = weights, constant, len(weights)
-
-    def slope(self, x: Array) -> Point:
-        return Point(x, float(self.weights @ x + self.constant), self.weights)
-
-    def expand(self, x: Array) -> Point:
-        return self.slope(x)._replace(hessian=np.zeros((self.size, self.size)))
-
-    def curvature(self, x: Array) -> Curvature:
-        return Curvature.none(self.size)
 
 
 def parameter_on_line(layout: Layout, entry: int) -> Objective:

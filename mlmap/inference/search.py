@@ -7,7 +7,7 @@ import numpy as np
 
 from mlmap.inference.problem import Options, Problem
 from mlmap.inference.verdict import Verdict, judge
-from mlmap.objective.base import Array, Objective, Point
+from mlmap.objective.base import Array, Held, Objective, Point
 from mlmap.objective.workers import serial_blas
 from mlmap.randomness import generator
 from mlmap.solvers.local import Manner, Solution, filled, scales, signs
@@ -209,15 +209,15 @@ def _by_proximal(problem: Problem, progress: Progress) -> Outcome:
     for digits in range(1, 9) if rounded else ():  # the likelihood has kinks of its own
         objective, kinked = rounded(10.0**-digits), True  # type: ignore[misc]
         point, optimal = proximal_newton(objective, lasso, objective.slope(point.x), unit, progress)
-    active = lasso.active(objective, point.x)
-    inner = (active.expand if active.size <= WIDE else active.slope)(point.x[active.free])
+    free, active = lasso.active(objective, point.x)
+    inner = (active.expand if active.size <= WIDE else active.slope)(point.x[free])
     peak = np.zeros(active.size) if inner.hessian is None else scales(inner.hessian)
-    verdict = judge(problem, active, Solution(inner, peak), unit)
+    verdict = judge(problem, active, Solution(inner, peak), unit, Held(objective, point.x, free))
     if not optimal and verdict.status == "converged":
         verdict = Verdict("stalled")
     witness = problem.objective.slope(point.x) if kinked else point
     value = witness.value + lasso.value(point.x)
-    return Outcome(point.x, value, verdict, witness, peak, active.free, kinked)
+    return Outcome(point.x, value, verdict, witness, peak, free, kinked)
 
 
 def _by_optimiser(problem: Problem, options: Options, progress: Progress) -> Outcome:

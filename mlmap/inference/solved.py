@@ -13,8 +13,9 @@ from mlmap.inference.problem import Problem
 from mlmap.inference.record import Errors, Record, inestimable
 from mlmap.inference.sandwich import by_cluster, by_row, square_root
 from mlmap.inference.search import Outcome
-from mlmap.objective.base import Array, Held, Objective, require_dense
+from mlmap.objective.base import Array, Objective, require_dense
 from mlmap.objective.team import Team
+from mlmap.objective.workers import serial_blas
 from mlmap.solvers.local import filled
 from mlmap.solvers.strategy import WIDE
 
@@ -82,7 +83,7 @@ class Solved:
         require_dense(len(self.free))
         active: Objective = self.problem.objective
         if self.outcome.free is not None:
-            active = Held(active, self.x, self.free, np.zeros(len(self.free)))
+            active = active.restricted(self.x, self.free)
         return self.embedded(geometry.by_rank(active, active.expand(self.x[self.free]))[0])
 
     def inverted(self, information: Array, basis: Array) -> Array:
@@ -237,7 +238,8 @@ class Solved:
             **details,
         )
         if self.errors_are_cheap:
-            record.errors, record.log_evidence = self.errors(), self.log_evidence()
+            with serial_blas():
+                record.errors, record.log_evidence = self.errors(), self.log_evidence()
         record.device = self.rows.device
         record.notes += self.rows.notes() + ([caveat] if caveat else [])
         return record

@@ -55,17 +55,23 @@ class Verdict:
         return self.status in FAILURES
 
 
-def judge(problem: Problem, objective: Objective, solution: Solution, unit: float) -> Verdict:
+def judge(
+    problem: Problem,
+    objective: Objective,
+    solution: Solution,
+    unit: float,
+    part: Held | None = None,
+) -> Verdict:
     """Diagnose `solution`, a point of `objective` that a solver reached from the problem's start.
 
-    The objective is the problem's own, or its active part.
+    The objective is the problem's own, or one of the coordinates that `part` leaves free.
     """
     point = solution.point
     if solution.witness is not None:
         return Verdict("converged")
     if not point.finite:
         return Verdict("diverged", axes=np.arange(objective.size))
-    case = _Case(problem, objective, solution.peak, unit)
+    case = _Case(problem, objective, solution.peak, unit, part)
     if point.hessian is None and objective.size > WIDE:
         found = geometry.split_wide(objective, point, case.origin, unit, case.tolerance)
         if found is True:
@@ -78,14 +84,16 @@ def judge(problem: Problem, objective: Objective, solution: Solution, unit: floa
 class _Case:
     """One objective under examination."""
 
-    def __init__(self, problem: Problem, objective: Objective, peak: Array, unit: float) -> None:
+    def __init__(
+        self, problem: Problem, objective: Objective, peak: Array, unit: float, part: Held | None
+    ) -> None:
         self.problem, self.objective, self.peak, self.unit = problem, objective, peak, unit
         self.tolerance = TOLERANCE * unit**0.5
-        self.free = objective.free if isinstance(objective, Held) else np.arange(objective.size)
+        self.part, self.free = part, np.arange(objective.size) if part is None else part.free
         self.origin = problem.start[self.free]
 
     def whole(self, x: Array) -> Array:
-        return self.objective.embed(x) if isinstance(self.objective, Held) else x
+        return x if self.part is None else self.part.embed(x)
 
     def dense(self, point: Point) -> Verdict:
         objective, unit = self.objective, self.unit
@@ -167,7 +175,7 @@ class _Case:
         finite = abs(self.problem.layout.values(self.whole(point.x))).max() < DIVERGED
         if not (len(gains) > 1 and finite and (gains > 3).all()):
             return Verdict("spike", axes=axes)
-        held = Held(self.objective, point.x, rest, np.zeros(len(rest)))
+        held = self.objective.restricted(point.x, rest)
         inner = held.expand(point.x[rest])
         regular, loose = geometry.by_rank(held, inner)
         root, null = (np.zeros((len(point.x), part.shape[1])) for part in (regular, loose))

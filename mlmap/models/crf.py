@@ -118,7 +118,7 @@ class CRF(Model):
         free: Any = slice(None)
         if not self.all_pairs:
             free = np.flatnonzero(counts)
-            objective = Held(likelihood, x, free, np.zeros(len(free)))
+            objective = Held(likelihood, x, free)
         smooth, lasso = penalty.terms(self.prior, objective.size)
         sizes = _step_sizes(matrix, counts, penalty.precision(self.prior)).ravel()[free]
         by_size = np.clip(5e-16 * len(codes) * likelihood.size, 1e-14, 2e-6)

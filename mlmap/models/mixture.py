@@ -270,7 +270,7 @@ class _Search:
         n, thinned = len(self.rows), sample is not self.rows
         part = likelihood_of(self.log_prob, layout, sample, None)
         # The blocks that were compiled for the subsample serve all the rows.
-        whole = part._with(arrays=[self.rows], length=n, n_rows=n)
+        whole = part.with_rows([self.rows], n, None)
         if not part.independent:
             whole = likelihood_of(self.log_prob, layout, self.rows, None)
         natural, metric = staged(layout.natural, layout.start), self.kind.metric(layout, part)

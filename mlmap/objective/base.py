@@ -60,6 +60,10 @@ class Objective(ABC):
     def curvature(self, x: Array) -> Curvature:
         """Return the Hessian as an operator."""
 
+    def restricted(self, x: Array, free: Array) -> "Objective":
+        """Return the objective of the coordinates at `free`, with the rest held at `x`."""
+        return Held(self, x, free)
+
     def thinned(self, stride: int) -> "Objective | None":
         """Return a cheap stand-in from every `stride`-th row, or None where that does not pay."""
         return None
@@ -112,7 +116,7 @@ class Likelihood(Objective):
         return False
 
     def thinned(self, stride: int) -> "Objective | None":
-        if not self.can_thin(self.length // stride):
+        if self.length < 10_000 or not self.can_thin(self.length // stride):
             return None
         return self.take(slice(0, None, stride)).standing_for(
             self.length if self.weights is None else self.weights.sum()
@@ -174,6 +178,9 @@ class Sum(Objective):
             lambda index: total([part.block(index) for part in parts]),
         )
 
+    def restricted(self, x: Array, free: Array) -> Objective:
+        return Sum(*(term.restricted(x, free) for term in self.terms))
+
     def thinned(self, stride: int) -> Objective | None:
         rows = self.terms[0].thinned(stride)
         return None if rows is None else Sum(rows, *self.terms[1:])
@@ -190,10 +197,10 @@ class Sum(Objective):
 
 
 class Held(Objective):
-    """An objective of the coordinates at `free`, the rest held at `x`, plus a linear `tilt`."""
+    """An objective of the coordinates at `free`, with the rest held at `x`."""
 
-    def __init__(self, whole: Objective, x: Array, free: Array, tilt: Array) -> None:
-        self.whole, self.anchor, self.free, self.tilt = whole, x, free, tilt
+    def __init__(self, whole: Objective, x: Array, free: Array) -> None:
+        self.whole, self.anchor, self.free = whole, x, free
         self.size = len(free)
 
     def embed(self, x: Array) -> Array:
@@ -204,8 +211,7 @@ class Held(Objective):
 
     def slope(self, x: Array) -> Point:
         point = self.whole.slope(self.embed(x))
-        value = point.value + float(self.tilt @ (x - self.anchor[self.free]))
-        return Point(x, value, point.gradient[self.free] + self.tilt)
+        return Point(x, point.value, point.gradient[self.free])
 
     def expand(self, x: Array) -> Point:
         return self.slope(x)._replace(hessian=self.curvature(x).block(np.arange(self.size)))
@@ -221,6 +227,22 @@ class Held(Objective):
         return Curvature(
             times, lambda: whole.diagonal()[self.free], lambda index: whole.block(self.free[index])
         )
+
+
+class Line(Objective):
+    """The linear function ``weights @ x + constant``."""
+
+    def __init__(self, weights: Array, constant: float) -> None:
+        self.weights, self.constant, self.size = weights, constant, len(weights)
+
+    def slope(self, x: Array) -> Point:
+        return Point(x, float(self.weights @ x + self.constant), self.weights)
+
+    def expand(self, x: Array) -> Point:
+        return self.slope(x)._replace(hessian=np.zeros((self.size, self.size)))
+
+    def curvature(self, x: Array) -> Curvature:
+        return Curvature.none(self.size)
 
 
 def total(parts: Sequence[Any]) -> Any:

@@ -10,10 +10,12 @@ import numpy as np
 from mlmap.objective import kinks
 from mlmap.objective.base import Array, Point
 from mlmap.objective.graph import Graph, compiled
+from mlmap.objective.special import LOG_RULES
 from mlmap.randomness import generator
 
 # Directions are taken together until their intermediate values hold about this many cells.
 _CELLS = 2**24
+_LONG = 4096  # cells, from which the vectorised logarithm repays its longer compilation
 
 
 class Block(NamedTuple):
@@ -45,16 +47,20 @@ def loss(graph: Graph, x: Any, block: Block, rules: Any = None) -> Any:
 
 
 def _slope(graph: Graph, x: Any, block: Block) -> Any:
-    value, gradient = jax.value_and_grad(loss, 1)(graph, x, block)
+    rules = LOG_RULES if graph.largest >= _LONG else None
+    value, gradient = jax.value_and_grad(loss, 1)(graph, x, block, rules)
     return jnp.append(gradient, value)
 
 
-def _curve(graph: Graph, x: Any, block: Block, directions: Any) -> Any:
-    def along(direction: Any) -> Any:
-        return jax.jvp(lambda x: _slope(graph, x, block), (x,), (direction,))
+def linearised(function: Callable[[Any], Any], x: Any, directions: Any) -> tuple[Any, Any]:
+    """Return `function` at `x`, and its change along each row of `directions`. JAX can trace this."""
+    value, along = jax.linearize(function, x)
+    # Without the barrier XLA computes each row's coefficients again for every direction.
+    return value, jax.vmap(jax.lax.optimization_barrier(along))(directions)
 
-    slope, changes = jax.vmap(along, out_axes=(None, 0))(directions)
-    return jnp.vstack([slope, changes])
+
+def _curve(graph: Graph, x: Any, block: Block, directions: Any) -> Any:
+    return jnp.vstack(linearised(lambda x: _slope(graph, x, block), x, directions))
 
 
 def _scores(graph: Graph, x: Any, block: Block, directions: Any) -> Any:

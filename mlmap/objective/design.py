@@ -126,13 +126,13 @@ class Dense(Piece):
         return Dense(np.asarray(self.source, np.float64), self.shift)
 
     def matvec(self, coefficients: Array) -> Array:
-        product = coefficients @ self.source.T
+        product = _times(coefficients, self.source.T)
         if self.shift is not None:
             product -= (coefficients @ self.shift)[:, None]
         return product
 
     def rmatvec(self, residuals: Array) -> Array:
-        product = residuals @ self.source
+        product = _times(residuals, self.source)
         if self.shift is not None:
             product -= residuals.sum(-1, keepdims=True) * self.shift
         return product
@@ -151,7 +151,12 @@ class Dense(Piece):
 
     def select(self, columns: Array) -> Piece:
         shift = None if self.shift is None else self.shift[columns]
-        return Dense(np.asarray(self.source).take(columns, 1), shift, self.far)
+        return Dense(np.asarray(self.source)[:, columns], shift, self.far)
+
+
+def _times(a: Array, b: Array) -> Array:
+    # `dot` always lets other threads run, but copies a strided matrix; `matmul` does neither.
+    return np.dot(a, b) if b.flags.forc else a @ b
 
 
 class Codes(Piece):

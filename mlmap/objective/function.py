@@ -89,7 +89,11 @@ class FunctionLikelihood(Likelihood):
     ) -> "FunctionLikelihood":
         """Return the likelihood of other rows. They must be `independent`."""
         twin = self._with(arrays=arrays, length=length, weights=weights)
-        twin._cut(self.block_size if self.placement is None else twin._block_size())
+        # A slightly smaller block would not repay its compilation.
+        size = twin._block_size()
+        twin._cut(
+            self.block_size if self.placement is None and 1 < self.block_size // size < 4 else size
+        )
         return twin
 
     def take(self, rows: slice | Array) -> "FunctionLikelihood":
@@ -98,7 +102,7 @@ class FunctionLikelihood(Likelihood):
         return self.with_rows(self.program.select(self.arrays, rows), len(rows), weights)
 
     def can_thin(self, n_rows: int) -> bool:
-        return self.independent and n_rows >= max(2000, 20 * self.size)
+        return self.independent and n_rows >= max(1000, 20 * self.size)
 
     @property
     def _slices(self) -> list[slice]:
@@ -136,7 +140,7 @@ class FunctionLikelihood(Likelihood):
             if self.placement is None:
                 fresh = [a if a is None else np.asarray(a).view() for a in arrays]
                 return Block(
-                    self.traced.constants, fresh, np.resize(weights, self.block_size), self.widths
+                    self.traced.constants, fresh, weights * np.ones(self.block_size), self.widths
                 )
         # Moved once, not at every call. Even on the host, JAX copies an array that is not aligned.
         put = (self.placement or devices.Placement((devices.host(),))).put

@@ -14,6 +14,7 @@ from mlmap.objective.base import Array
 from mlmap.objective.graph import compiled, trace
 
 ROWS = 4096  # rows a call: fewer would mostly pay for dispatch, more would slow small fits
+LONG_ROWS = 4 * ROWS  # for data so long that a second compilation pays
 _FEW_SLOTS = 4  # past this, second derivatives taken one slot at a time are slow to compile
 _scratch = threading.local()
 
@@ -96,10 +97,10 @@ class RowDensity:
     def _kink_sizes(self, _: None, slots: Any, columns: Any, extras: Any) -> Any:
         return list(kinks.argument_sizes(self.graph, self.sites, extras[0], [*slots, *columns]))
 
-    def _run(self, order: int | None) -> Callable[..., Any]:
-        if order not in self._runs:
+    def _run(self, order: int | None, size: int) -> Callable[..., Any]:
+        if (order, size) not in self._runs:
             function = self._kink_sizes if order is None else self.derivatives
-            k, size = self.n_predictors, self.rows
+            k = self.n_predictors
 
             def block(packed: Any, extras: Any) -> Any:
                 table = packed[: (k + self.n_columns) * size].reshape(-1, size)
@@ -111,17 +112,25 @@ class RowDensity:
                 lines = jax.vmap(one, out_axes=-1)(list(table))
                 return jnp.stack(lines) if isinstance(lines, list) else lines
 
-            self._runs[order] = compiled((self.graph.key, k, self.n_shared, order), block)
-        return self._runs[order]
+            self._runs[order, size] = compiled(
+                (self.graph.key, k, self.n_shared, order, size), block
+            )
+        return self._runs[order, size]
 
     def __call__(
-        self, order: int | None, rows: Sequence[Array], shared: Array, n_rows: int
+        self,
+        order: int | None,
+        rows: Sequence[Array],
+        shared: Array,
+        n_rows: int,
+        long: bool = False,
     ) -> Array:
         """Return `derivatives` for each row, given its predictors and then its columns.
 
         With no order, return the size of each kink's argument instead.
         """
-        run, extras, size = self._run(order), (self.constants, self.widths), self.rows
+        size = LONG_ROWS if long and self.rows == ROWS else self.rows
+        run, extras = self._run(order, size), (self.constants, self.widths)
         packed = _aligned(len(rows) * size + len(shared))
         table = packed[: len(rows) * size].reshape(-1, size)
         packed[table.size :] = shared

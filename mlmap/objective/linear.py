@@ -12,15 +12,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlmap.objective.base import Array, Curvature, Likelihood, Point, add_points, total
+from mlmap.objective.base import Array, Curvature, Likelihood, Objective, Point, add_points, total
 from mlmap.objective.data import Dataset
 from mlmap.objective.design import Dense, Design, Ones, Rows
 from mlmap.objective.function import FunctionLikelihood
-from mlmap.objective.kernel import ROWS, RowDensity
+from mlmap.objective.kernel import LONG_ROWS, ROWS, RowDensity
 from mlmap.objective.program import Program
 from mlmap.objective.workers import fold_blocks, map_blocks, row_slices, thread_count
 
 _BLOCK_CELLS = 2**19  # 4 MB, which stays in cache between the two products of a gradient
+_LONG = 300_000  # rows
 
 
 class Predictor(NamedTuple):
@@ -43,6 +44,7 @@ class LinearLikelihood(Likelihood):
     """
 
     n_rows: int
+    long = False  # whether this is a block of very many rows
 
     def __init__(
         self,
@@ -74,14 +76,19 @@ class LinearLikelihood(Likelihood):
 
     @cached_property
     def _slices(self) -> list[slice]:
+        step = LONG_ROWS if self.n_rows > _LONG else ROWS
         dense_width = sum(group.design.dense_width for group in self.groups)
-        calls = min(_BLOCK_CELLS // ROWS // max(dense_width, 1), 16)
-        calls = min(calls, -(-self.n_rows // ROWS // thread_count()))
-        return row_slices(self.n_rows, ROWS * max(calls, 1))
+        most = min(
+            _BLOCK_CELLS // max(dense_width, 1), 2**16, -(-self.n_rows // thread_count()) + step - 1
+        )
+        return row_slices(self.n_rows, max(most // step, 1) * step)
 
     @cached_property
     def _blocks(self) -> list["LinearLikelihood"]:
-        return map_blocks(self.take, self._slices)
+        blocks = map_blocks(self.take, self._slices)
+        for block in blocks:
+            block.long = self.n_rows > _LONG
+        return blocks
 
     @property
     def blocks(self) -> list["LinearLikelihood"]:
@@ -116,12 +123,15 @@ class LinearLikelihood(Likelihood):
 
     def _rows(self, designs: list[Design], x: Array, order: int | None) -> Array:
         shared = x[self.size - self.density.n_shared :]
-        return self.density(order, [*self._predict(designs, x), *self.columns], shared, self.n_rows)
+        return self.density(
+            order, [*self._predict(designs, x), *self.columns], shared, self.n_rows, self.long
+        )
 
     def _weighted(self, rows: Array) -> Array:
         if self.weights is None:
             return rows
-        return np.where(self.weights > 0, rows * self.weights, 0.0)
+        weighted = rows * self.weights
+        return weighted if self.weights.all() else np.where(self.weights > 0, weighted, 0.0)
 
     def _evaluate(self, x: Array, order: int, with_hessian: bool) -> Point:
         designs, slots = self._loaded(), self.density.n_slots
@@ -155,7 +165,7 @@ class LinearLikelihood(Likelihood):
     @property
     def _first_order(self) -> int:
         """A second compilation, without second derivatives, pays only on many rows and slots."""
-        return 1 if self.density.n_slots > 2 and self.n_rows > 4 * ROWS else 2
+        return 1 if self.n_rows > (4 * ROWS if self.density.n_slots > 2 else _LONG) else 2
 
     def slope(self, x: Array) -> Point:
         return self._fold(x, self._first_order, False)
@@ -244,9 +254,24 @@ class LinearLikelihood(Likelihood):
     def reweighted(self, weights: Array) -> "LinearLikelihood":
         return LinearLikelihood(self.density, self.predictors, self.columns, weights)
 
+    def restricted(self, x: Array, free: Array) -> Objective:
+        if (
+            len(self.predictors) > 1
+            or self.predictors[0].count > 1
+            or self.size - self.parts[0].stop > np.sum(free >= self.parts[0].stop)
+        ):
+            return super().restricted(x, free)
+        (design, _, offset), columns = self.predictors[0], free[free < self.parts[0].stop]
+        held = np.setdiff1d(np.flatnonzero(x[self.parts[0]]), columns)
+        if len(held):
+            shift = design.select(held).loaded().matvec(x[held][None])[0]
+            offset = np.broadcast_to(shift if offset is None else shift + offset, self.n_rows)
+        predictor = Predictor(design.select(columns).centred(), 1, offset)
+        return LinearLikelihood(self.density, [predictor], self.columns, self.weights)
+
     def can_thin(self, n_rows: int) -> bool:
         width = max(group.design.width for group in self.groups)
-        return n_rows >= max(2000, 20 * width, 10 * self.size)
+        return n_rows >= max(1000, 20 * width, 10 * self.size)
 
     def is_piecewise_linear(self, x: Array) -> bool:
         """Whether the density has kinks, and no other curvature, in its first predictor."""

@@ -32,8 +32,11 @@ def _log_with_offset(x: Any, x_minus_one: Any) -> Any:
     mantissa = lax.bitcast_convert_type(bits - (exponent << 52), jnp.float64)
     offset = jnp.where(exponent == 0, x_minus_one, mantissa - 1)
     ratio = offset / (2 + offset)
-    series = ratio * _polynomial([2 / (2 * k + 1) for k in range(11)], ratio * ratio)
-    result = exponent.astype(jnp.int32).astype(jnp.float64) * math.log(2) + series
+    series = offset * _polynomial([2 / (2 * k + 1) for k in range(11)], ratio * ratio)
+    # The division comes last: XLA would repeat any cheaper operation in each of its users.
+    result = (
+        exponent.astype(jnp.int32).astype(jnp.float64) * math.log(2) * (2 + offset) + series
+    ) / (2 + offset)
     edge = jnp.where(x == 0, -jnp.inf, jnp.where(x > 0, jnp.inf, jnp.nan))
     return jnp.where((x > 0) & (x < jnp.inf), result, edge)
 
@@ -102,13 +105,36 @@ def _rising(x: Any) -> Any:
     return (ends * (ends + 6)) * ((ends + 10) * (ends + 12))
 
 
+def _shifted(x: Any) -> tuple[Any, Any, Any]:
+    """Return where x is small, x moved up into the series' range, and a safe x for the shift."""
+    small = x < _SHIFT
+    return small, jnp.where(small, x + _SHIFT, x), jnp.where(small, x, 1.0)
+
+
+@jax.custom_jvp
+def _log_gamma(x: Any) -> Any:
+    small, z, near = _shifted(x)
+    stirling = (z - 0.5) * log(z) - z + HALF_LOG_2PI + _stirling_tail(z)
+    return jnp.where(x > 0, stirling - jnp.where(small, log(_rising(near)), 0.0), jnp.nan)
+
+
+def _slope(function: Any, x: Any) -> Any:
+    return jax.jvp(function, (x,), (jnp.ones_like(x),))[1]
+
+
+def _digamma(x: Any) -> Any:
+    small, z, near = _shifted(x)
+    return (
+        log(z) - 0.5 / z + _slope(_stirling_tail, z) - small * _slope(_rising, near) / _rising(near)
+    )
+
+
+_log_gamma.defjvps(lambda tangent, _, x: tangent * _digamma(x))
+
+
 def log_gamma(x: Any) -> Any:
     """Return ``log Γ(x)`` for ``x > 0``, and NaN elsewhere."""
-    small = x < _SHIFT
-    z = jnp.where(small, x + _SHIFT, x)
-    stirling = (z - 0.5) * log(z) - z + HALF_LOG_2PI + _stirling_tail(z)
-    shift = jnp.where(small, log(_rising(jnp.where(small, x, 1.0))), 0.0)
-    return jnp.where(x > 0, stirling - shift, jnp.nan)
+    return _log_gamma(jnp.asarray(x, jnp.float64))
 
 
 def log_gamma_ratio(x: Any, step: Any) -> Any:
@@ -117,8 +143,7 @@ def log_gamma_ratio(x: Any, step: Any) -> Any:
     Taking the difference of two ``gammaln`` would leave noise there, which looks to a solver
     like a gain.
     """
-    small = x < _SHIFT
-    z, near = jnp.where(small, x + _SHIFT, x), jnp.where(small, x, 1.0)
+    small, z, near = _shifted(x)
     main = (z + step - 0.5) * log1p(step / z) - step + _stirling_tail(z + step) - _stirling_tail(z)
     shift = step * log1p(_SHIFT / near) - log(_rising(near + step) * (1 / _rising(near)))
     return main + jnp.where(small, shift, 0.0)

@@ -4,7 +4,7 @@ Members advance together under ``vmap``, and those that have finished drop out. 
 ever certifies a clear optimum: any member in doubt is left to the full treatment of a single fit.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,13 +14,13 @@ import numpy as np
 
 from mlmap.objective import special
 from mlmap.objective.base import Array
-from mlmap.objective.derivatives import Block, loss
-from mlmap.objective.devices import Placement
+from mlmap.objective.derivatives import Block, linearised, loss
+from mlmap.objective.devices import Placement, rows_of
 from mlmap.objective.graph import Graph, compiled
 from mlmap.objective.workers import map_blocks, row_slices
 from mlmap.solvers.local import EPS, MISMATCH, filled, signs
 from mlmap.solvers.progress import Progress
-from mlmap.solvers.trust_region import descent, first_radius, resized
+from mlmap.solvers.trust_region import LEAP, descent, first_radius, resized
 
 MAX_SIZE = 64  # parameters, past which single fits are as quick
 _MAX_STEPS = 80
@@ -52,18 +52,15 @@ class State(NamedTuple):
     phase: Any
 
 
-def _expand(function: Any, x: Any) -> tuple[Any, Any, Any]:
-    (value, gradient), along = jax.linearize(jax.value_and_grad(function), x)
-    return value, gradient, jax.vmap(lambda direction: along(direction)[1])(jnp.eye(len(x)))
-
-
 def _advance(graphs: Sequence[Graph], state: State, blocks: Sequence[Block]) -> State:
     """Evaluate a member's trial, accept or reject it, and choose the next."""
 
     def objective(x: Any) -> Any:
         return sum(loss(graph, x, block, special.RULES) for graph, block in zip(graphs, blocks))
 
-    value, gradient, hessian = _expand(objective, state.trial)
+    (value, gradient), (_, hessian) = linearised(
+        jax.value_and_grad(objective), state.trial, jnp.eye(len(state.x))
+    )
     finite = jnp.isfinite(value + gradient.sum() + hessian.sum())
     step, first = state.trial - state.x, state.radius == 0
     promised = -step @ (state.gradient + state.hessian @ step / 2)
@@ -88,12 +85,14 @@ def _advance(graphs: Sequence[Graph], state: State, blocks: Sequence[Block]) -> 
     length = jnp.linalg.norm(step * filled(state.peak, state.x, jnp))
     radius = jnp.where(first, opening, resized(state.radius, length, ratio, jnp))
     root = vectors / scale[:, None] / jnp.sqrt(values)
-    close = convex & ((slopes**2 / values).sum() < _CLOSE * jnp.minimum(abs(value), 1.0))
-    trial = jnp.where(
-        close,
-        x + _PROBE * root @ move,
-        x + vectors @ descent(values, slopes, radius, jnp)[0] / scale,
+    # Close, or after a step so small that Newton's method must have squared it, at rounding level.
+    left, unit = (slopes**2 / values).sum(), jnp.minimum(abs(value), 1.0)
+    close = convex & (
+        (left < _CLOSE * unit) | (~first & (jnp.maximum(left, promised) < 1e4 * _CLOSE * unit))
     )
+    stride = vectors @ descent(values, slopes, radius, jnp)[0] / scale
+    stride /= jnp.maximum((abs(stride) / (LEAP * (1 + abs(x)))).max(), 1.0)
+    trial = x + jnp.where(close, _PROBE * root @ move, stride)
     phase = jnp.where(close, jnp.where(values[0] > _CONDITION, _PROBING, _DOUBTFUL), _SEARCHING)
     phase = jnp.where(
         state.phase == _PROBING, verdict, jnp.where(first & ~finite, _DOUBTFUL, phase)
@@ -109,57 +108,102 @@ def solve_many(
     progress: Progress,
 ) -> tuple[Array, Array, Array, Array]:
     """Return each member's optimum, its value, its covariance root, and whether these are sure."""
-    (count, size), block = members.start.shape, members.block
     graphs, others = [members.graph, *(graph for graph, _ in priors)], [b for _, b in priors]
     axes = Block(None, [0 if stacked else None for stacked in members.stacked], 0, None)
     key = (*(graph.key for graph in graphs), tuple(members.stacked), _advance)
-    run = compiled(
+    step = compiled(
         key, jax.vmap(lambda s, b, others: _advance(graphs, s, [b, *others]), (0, axes, None))
     )
 
-    def block_of(chosen: Array, put: Any = lambda array, _: array) -> Block:
-        arrays = [
-            a if a is None else put(a[chosen] if own else a[...], own)
-            for a, own in zip(block.arrays, members.stacked)
-        ]
-        return Block(block.constants, arrays, put(block.weights[chosen], True))
+    def run(state: State, block: Block) -> State:
+        return step(state, block, others)
 
-    vector, matrix = np.zeros((count, size)), np.zeros((count, size, size))
-    start, number = members.start.astype(float), np.zeros(count)
-    state = State(
-        start, number, vector, matrix, vector, number, start, matrix, np.zeros(count, int)
-    )
-    state = State(*map(np.array, state))
-    if placement is not None:  # a device is better kept full than spared finished members
-        chosen = np.resize(np.arange(count), placement.rounded(count))
-        placed, moved = (
-            block_of(chosen, placement.put),
-            State(*(placement.put(a[chosen], True) for a in state)),
-        )
-        for _ in range(_MAX_STEPS):
-            moved = run(moved, placed, others)
-            if np.asarray(moved.phase).min() >= _CLEAR:
-                break
-        state = State(*(np.asarray(array)[:count] for array in moved))
-        progress.step(count=int((state.phase == _CLEAR).sum()))
+    everyone = np.arange(len(members.start))
+    if placement is not None:
+        state = _on_device(run, members, placement, progress)
     else:
-        chunk = 2 ** int(
-            np.log2(np.clip(min(_CHUNK_ROWS // block.weights.shape[1], 2 * count - 1), 1, 256))
-        )
-
-        def advance(chosen: Array) -> None:
-            padded = np.resize(chosen, chunk)
-            for whole, part in zip(
-                state, run(State(*(a[padded] for a in state)), block_of(padded), others)
-            ):
-                whole[chosen] = np.asarray(part)[: len(chosen)]
-
-        for _ in range(_MAX_STEPS):
-            active = np.flatnonzero(state.phase < _CLEAR)
-            if not len(active):
-                break
-            map_blocks(advance, [active[part] for part in row_slices(len(active), chunk)])
-            progress.step(count=int((state.phase[active] == _CLEAR).sum()))
+        rows = members.block.weights.shape[1]
+        chunk = 2 ** int(np.log2(np.clip(min(_CHUNK_ROWS // rows, 2 * len(everyone) - 1), 1, 256)))
+        search = partial(_on_host, run, members, chunk)
+        state = search(everyone, _best_start(search, members.start, chunk), progress)
     slopes = np.einsum("bi,bij->bj", state.gradient, state.root)
     x = state.x - np.einsum("bij,bj->bi", state.root, slopes)
     return x, state.value - (slopes**2).sum(1) / 2, state.root, state.phase == _CLEAR
+
+
+def _best_start(search: Callable[..., State], start: Array, chunk: int) -> Array:
+    """Return the typical optimum of a few members, if from there they all reach their own again.
+
+    A lazy start costs as many steps as the rest of the search, and members resemble each other.
+    """
+    if len(start) < 8 * max(chunk, 32) or (start != start[0]).any():
+        return start
+    pilots = np.linspace(0, len(start) - 1, max(chunk, 32)).astype(int)
+    first = search(pilots, start[pilots], Progress(False))
+    clear = first.phase == _CLEAR
+    if clear.mean() < 0.5:
+        return start
+    typical = np.broadcast_to(np.median(first.x[clear], 0), start.shape)
+    again = search(pilots, typical[pilots], Progress(False))
+    clear &= again.phase == _CLEAR
+    distances = np.linalg.solve(first.root[clear], (again.x - first.x)[clear, :, None])
+    return typical if clear.mean() > 0.5 and (abs(distances) < 1e-3).all() else start
+
+
+def _initial(start: Array) -> State:
+    (count, size), start = start.shape, start.astype(float)
+    number, vector, matrix = np.zeros(count), np.zeros((count, size)), np.zeros((count, size, size))
+    return State(
+        *map(
+            np.array,
+            (start, number, vector, matrix, vector, number, start, matrix, number.astype(int)),
+        )
+    )
+
+
+def _block_of(members: Members, chosen: Array, put: Callable[[Any, bool], Any]) -> Block:
+    pairs = zip(members.block.arrays, members.stacked)
+    arrays = [a if a is None else put(rows_of(a, chosen if own else ...), own) for a, own in pairs]
+    return Block(members.block.constants, arrays, put(members.block.weights[chosen], True))
+
+
+def _on_host(
+    run: Callable[..., State],
+    members: Members,
+    chunk: int,
+    places: Array,
+    start: Array,
+    progress: Progress,
+) -> State:
+    state = _initial(start)
+
+    def advance(chosen: Array) -> None:
+        padded = np.resize(chosen, chunk) if len(chosen) < chunk else chosen
+        block = _block_of(members, places[padded], lambda array, _: np.asarray(array))
+        for whole, part in zip(state, run(State(*(a[padded] for a in state)), block)):
+            whole[chosen] = np.asarray(part)[: len(chosen)]
+
+    for _ in range(_MAX_STEPS):
+        active = np.flatnonzero(state.phase < _CLEAR)
+        if not len(active):
+            break
+        map_blocks(advance, [active[part] for part in row_slices(len(active), chunk)])
+        progress.step(count=int((state.phase[active] == _CLEAR).sum()))
+    return state
+
+
+def _on_device(
+    run: Callable[..., State], members: Members, placement: Placement, progress: Progress
+) -> State:
+    """Advance all the members at once: a device is better kept full than spared finished ones."""
+    count = len(members.start)
+    chosen = np.resize(np.arange(count), placement.rounded(count))
+    block = _block_of(members, chosen, placement.put)
+    state = State(*(placement.put(array, True) for array in _initial(members.start[chosen])))
+    for _ in range(_MAX_STEPS):
+        state = run(state, block)
+        if np.asarray(state.phase).min() >= _CLEAR:
+            break
+    state = State(*(np.array(array)[:count] for array in state))
+    progress.step(count=int((state.phase == _CLEAR).sum()))
+    return state

@@ -5,12 +5,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import lapack
 
-from mlmap.objective.base import Array, Held, Objective, Point
+from mlmap.objective.base import Array, Line, Sum, Objective, Point
 from mlmap.solvers.local import EPS, filled, scales
 from mlmap.solvers.progress import Progress
 from mlmap.solvers.trust_region import CLOSE
 
 _MAX_STEPS = 300
+_JOINING = 100  # coordinates, at least, that may join the working set at once
 
 
 class Lasso(NamedTuple):
@@ -22,47 +23,70 @@ class Lasso(NamedTuple):
     def value(self, x: Array) -> float:
         return float(self.strength @ abs(x - self.centre))
 
-    def active(self, objective: Objective, x: Array) -> Held:
-        """Return the smooth problem that remains once the zeros and the signs at `x` are known."""
+    def active(self, objective: Objective, x: Array) -> tuple[Array, Objective]:
+        """Return the coordinates that are not zero at `x`, and the smooth problem in them."""
         free = np.flatnonzero((x != self.centre) | (self.strength == 0))
-        return Held(objective, x, free, (self.strength * np.sign(x - self.centre))[free])
+        tilt = (self.strength * np.sign(x - self.centre))[free]
+        return free, Sum(objective.restricted(x, free), Line(tilt, -tilt @ x[free]))
 
 
 def proximal_newton(
     objective: Objective, lasso: Lasso, point: Point, unit: float, progress: Progress
 ) -> tuple[Point, bool]:
-    """Minimise from `point`. Also returns whether each zero meets its optimality condition."""
-    strength, centre = lasso.strength, lasso.centre
-    working, hessian, gain, before = np.zeros(0, int), np.zeros((0, 0)), np.inf, np.inf
+    """Minimise from `point`. Also returns whether each zero meets its optimality condition.
+
+    Newton's method runs on a working set, and all coordinates are looked at only to revise it.
+    """
+    solved, joining = False, _JOINING
     for _ in range(_MAX_STEPS):
-        offset = point.x - centre
-        active = (offset != 0) | (strength == 0)
-        pull = np.where(active, 0.0, abs(point.gradient) / np.where(active, 1.0, strength))
-        entering = np.flatnonzero(pull > 1 + 1e-9)
-        if gain < CLOSE * unit * 1e-4 and not len(entering):
+        active = (point.x != lasso.centre) | (lasso.strength == 0)
+        pull = np.where(active, 0.0, abs(point.gradient) / np.where(active, 1.0, lasso.strength))
+        entering = np.count_nonzero(pull > 1 + 1e-9)
+        if solved and not entering:
             return point, True
-        wanted = active.copy()
-        wanted[entering] = True
+        # The strongest pulls join, with those about to, so that the set seldom needs revising.
+        joining = min(max(joining, active.sum()), np.count_nonzero(pull > 0.85))
+        working = np.union1d(np.flatnonzero(active), np.argsort(-pull)[:joining])
+        part, x = Lasso(lasso.strength[working], lasso.centre[working]), point.x.copy()
+        rough = entering > max(joining // 2, 0) and len(working) < len(x) and not solved
+        inner = objective.restricted(x, working) if len(working) < len(x) else objective
+        start = Point(x[working], point.value, point.gradient[working])
+        found, gain = _newton(inner, part, start, 0.1 * unit if rough else CLOSE * unit, progress)
+        x[working], solved, joining = found.x, not rough, _JOINING
+        point = objective.slope(x) if len(working) < len(x) else found
+        if not gain < (np.inf if rough else 1e-8 * unit):
+            break
+    return point, False
+
+
+def _newton(
+    objective: Objective, lasso: Lasso, point: Point, enough: float, progress: Progress
+) -> tuple[Point, float]:
+    """Take steps until one gains less than `enough`. Returns the last point and the last gain."""
+    hessian, gain, before = None, np.inf, np.inf
+    for _ in range(_MAX_STEPS):
         # While steps shrink fast, the last Hessian is still good and saves most of the work.
-        if gain > 0.02 * before or gain > 10 or np.setdiff1d(np.flatnonzero(wanted), working).size:
-            # The strongest pulls join the working set, with those about to, so it seldom changes.
-            near = np.argsort(-pull)[: min(max(200, active.sum()), (pull > 0.9).sum())]
-            working = np.union1d(np.flatnonzero(active), near)
-            hessian = objective.curvature(point.x).block(working)
+        if (
+            hessian is None
+            or gain > 0.1 * before
+            or gain > 0.02 * abs(point.value)
+            or not objective.costly_curvature
+        ):
+            hessian = objective.expand(point.x).hessian
         if not np.isfinite(hessian).all():
             break
-        step = np.zeros_like(offset)
-        step[working] = _solve_model(
-            hessian, point.gradient[working], offset[working], strength[working]
-        )
-        change = strength @ (abs(offset + step) - abs(offset))
+        offset = point.x - lasso.centre
+        step = _solve_model(hessian, point.gradient, offset, lasso.strength)
+        change = lasso.strength @ (abs(offset + step) - abs(offset))
         gain, before = -float(point.gradient @ step + change), gain
         trial = _backtrack(objective, lasso, point, step, gain)
-        if trial is None or (gain > before / 2 and gain < CLOSE * unit):  # rounding level
-            return trial or point, bool(gain < 1e-8 * unit)
+        if trial is None:
+            break
         point = trial
         progress.step(point.value + lasso.value(point.x))
-    return point, False
+        if gain < enough or before / 2 < gain < 1e3 * enough:  # or rounding has taken over
+            break
+    return point, gain
 
 
 def _backtrack(

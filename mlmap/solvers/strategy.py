@@ -11,7 +11,7 @@ from mlmap.solvers.trust_region import CLOSE, EXACT, trust_region
 
 WIDE = 600  # past this many parameters, Newton steps are matrix-free
 # Every so many rows make the subsample. Primes, so as not to fall in step with periodic data.
-_STRIDES = (11, 5)
+_STRIDES, _DEEPER = (11, 5), (41, 23, 11, 5)
 
 
 class NotFinite(Exception):
@@ -74,7 +74,12 @@ def _by_subsample(
     rows of the data each row of `objective` stands for.
     """
     stride, sample = next(
-        ((k, sample) for k in _STRIDES if (sample := objective.thinned(k)) is not None), (1, None)
+        (
+            (k, sample)
+            for k in (_STRIDES if thinning == 1 else _DEEPER)
+            if (sample := objective.thinned(k)) is not None
+        ),
+        (1, None),
     )
     if sample is None:
         return x, None
@@ -84,12 +89,17 @@ def _by_subsample(
     whitener = whiten(seed.hessian)
     if whitener is None or not (thinning > 1 or is_quadratic(sample, seed, whitener, [1.0])):
         return (seed.x if manner is Manner.BOLD else x), None
-    point = objective.slope(seed.x)
+    # Where the exact Hessian costs little more than a pass, it is the better seed.
+    point = (objective.slope if objective.costly_curvature or thinning > 1 else objective.expand)(
+        seed.x
+    )
     if not point.finite:
         return x, None
-    # On all rows, stop where each coordinate is within about 1e-8 of a row's own spread.
-    exact = max(1e-16 * objective.size * abs(point.value), EXACT)
-    enough = min(exact, 1e-8) if thinning == 1 else _sampling_noise(objective, thinning)
+    if point.hessian is not None and (whitener := whiten(point.hessian)) is None:
+        return seed.x, None
+    # On all rows, stop where no estimate is further than about 1e-5 standard errors from its optimum.
+    exact = np.clip(1e-17 * objective.size**2 * abs(point.value), EXACT, 1e-7)
+    enough = exact if thinning == 1 else _sampling_noise(objective, thinning)
     witness, minimum = quasi_newton(objective, point, whitener, enough, progress, 25)
     if minimum is None:
         return witness.x, None
@@ -114,4 +124,4 @@ def _rough_fit(sample: Objective, x: Array, manner: Manner, thinning: float) -> 
 
 def _sampling_noise(sample: Objective, thinning: float) -> float:
     """Return a small share of the squared decrement that subsampling itself leaves."""
-    return 0.02 * sample.size * thinning
+    return 0.1 * sample.size * thinning

@@ -19,7 +19,7 @@ CLOSE, EXACT = 1e-12, 1e-19
 _FADED = 1e-5
 # A value, a coordinate or its scale past this has run away, and soon its derivatives overflow.
 DIVERGED = 1e50
-_LEAP = 5.0  # times its size: the most that a cautious step moves a coordinate
+LEAP = 5.0  # times its size: the most that a cautious step moves a coordinate
 
 
 def descent(values: Any, slopes: Any, radius: Any, xp: Any = np) -> tuple[Any, Any]:
@@ -95,7 +95,7 @@ def trust_region(
         scale = filled(peak, point.x)
         if not bold:  # a coordinate that happens to have no effect here must not leap away
             reach = radius or first_radius(point.x, scale, point.gradient, bold)
-            scale = np.clip(reach / (_LEAP * (1 + abs(point.x))), scale, 1e8 * scale)
+            scale = np.clip(reach / (LEAP * (1 + abs(point.x))), scale, 1e8 * scale)
         model = Model.at(objective, point, scale)
         decrement = model.decrement(point.gradient)
         if not len(model.values) or (decrement < enough * unit and model.values.min() > 0):

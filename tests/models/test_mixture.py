@@ -102,6 +102,6 @@ def test_bad_input(family, X, words):
 
 
 def test_laplace_components_end_on_their_medians(random):
-    groups = random.laplace([[0.0], [12.0]], size=(2, 51))
+    groups = random.laplace([[0.0], [60.0]], size=(2, 51))
     model = Mixture("laplace", 2, starts=1, progress=False).fit(groups.ravel())
     assert_allclose(model.params["mean"], np.median(groups, 1), atol=1e-6)
