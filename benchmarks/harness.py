@@ -4,6 +4,7 @@ import gc
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from dataclasses import dataclass, field
 
 TOLERANCE = 1e-8  # a time counts only at a loss this close, relatively, to the best
@@ -57,7 +58,7 @@ def run(job):
     first, answer = timed(job.ours)
     ours, our_loss = warm(job.ours, first), loss(answer)
     results = {}
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"), redirect_stdout(None):
         for name, settings in job.peers.items():
             for setting in settings if isinstance(settings, list) else [settings]:
                 elapsed, answer = timed(setting)

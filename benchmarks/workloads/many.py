@@ -5,7 +5,7 @@ import statsmodels.api as sm
 from scipy import stats
 
 import mlmap
-from benchmarks.data import negative_binomial_init, count_sets, negative_binomial
+from benchmarks.data import count_sets, negative_binomial, negative_binomial_init
 from benchmarks.harness import Job
 
 

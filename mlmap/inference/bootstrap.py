@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from mlmap.errors import warn
-from mlmap.inference.problem import Options
+from mlmap.inference.problem import Options, Problem
 from mlmap.inference.record import inestimable
 from mlmap.inference.sandwich import check_clusters, cluster_codes
-from mlmap.inference.search import search
+from mlmap.inference.search import nearby_optimum, search
 from mlmap.inference.solved import Solved
 from mlmap.objective.base import Array
+from mlmap.objective.workers import serial_blas
 from mlmap.randomness import generator
 from mlmap.solvers.progress import Progress
 
@@ -39,23 +40,29 @@ def bootstrap(solved: Solved, draws: int, seed: int, cluster: Any, show: bool | 
         raise ValueError("The bootstrap draws rows, so weights must be whole numbers of them.")
     start = solved.x if solved.verdict.status == "converged" else problem.start
     values = np.full((draws, len(layout.names)), np.nan)
-    with Progress(show, "bootstrap", draws) as progress:
+    with Progress(show, "bootstrap", draws) as progress, serial_blas():
         for row in values:
             counts = random.multinomial(round(units.sum()), units / units.sum()).astype(float)
             resampled = problem.reweighted(
                 counts if codes is None else counts[codes] * weights, start
             )
-            refit = Solved(resampled, search(resampled, Options(), Progress(False)))
-            # A runaway estimate is kept: it is an extreme draw, and dropping it would bias the rest.
-            if refit.verdict.status != "not_converged":
-                row[:] = layout.values(refit.x)
-            if refit.verdict.null is not None:
-                null, root = (
-                    refit.embedded(part) for part in (refit.verdict.null, refit.verdict.root)
-                )
-                row[inestimable(layout.push(refit.x, null), layout.push(refit.x, root))] = np.nan
+            row[:] = _estimates(resampled, solved)
             progress.step()
     return values
+
+
+def _estimates(problem: Problem, original: Solved) -> Array | float:
+    layout, x = problem.layout, nearby_optimum(problem, original.outcome)
+    if x is not None:
+        return layout.values(x)
+    refit = Solved(problem, search(problem, Options(), Progress(False)))
+    if refit.verdict.status == "not_converged":
+        return np.nan
+    # A runaway estimate is kept: it is an extreme draw, and dropping it would bias the rest.
+    null, root = (
+        layout.push(refit.x, refit.embedded(p)) for p in (refit.verdict.null, refit.verdict.root)
+    )
+    return np.where(inestimable(null, root), np.nan, layout.values(refit.x))
 
 
 def percentiles(draws: Array, level: float) -> tuple[Array, Array]:

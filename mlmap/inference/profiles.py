@@ -4,6 +4,7 @@ The quantity is pulled towards a value by a stiff spring and all else is refitte
 comes to rest lies exactly on the profile, and the spring's tension is the profile's slope.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,9 +12,10 @@ import numpy as np
 
 from mlmap.errors import warn
 from mlmap.inference.problem import Options
-from mlmap.inference.search import search
+from mlmap.inference.sandwich import square_root
+from mlmap.inference.search import nearby_optimum, search
 from mlmap.inference.solved import Solved
-from mlmap.objective.base import Array, Curvature, Objective, Point
+from mlmap.objective.base import Array, Curvature, Objective, Point, add_points
 from mlmap.solvers.local import filled
 from mlmap.solvers.progress import Progress
 
@@ -70,7 +72,7 @@ class Profile:
     def __init__(self, solved: Solved, quantity: Objective, progress: Progress) -> None:
         self.solved, self.quantity, self.progress = solved, quantity, progress
         point = quantity.slope(solved.x)
-        self.top = Rest(point.value, 0.0, 0.0, solved.x)
+        self.top = self.last = Rest(point.value, 0.0, 0.0, solved.x)
         self.error = float(np.linalg.norm(point.gradient @ solved.information(None)[0]))
         self.open_sides: tuple[int, ...] = ()
         verdict = solved.verdict
@@ -91,18 +93,22 @@ class Profile:
         pulled = replace(
             problem, priors=[*problem.priors, spring], start=start, nearly_convex=True, warm=True
         )
-        outcome = search(pulled, Options(), Progress(False))
         self.progress.step()
-        if outcome.verdict.status == "not_converged":
-            return None
-        reached = self.quantity.slope(outcome.x).value
-        fall = problem.value(outcome.x) - self.solved.outcome.value
+        x = nearby_optimum(pulled, self.solved.outcome)
+        if x is None:
+            outcome = search(pulled, Options(), Progress(False))
+            if outcome.verdict.status == "not_converged":
+                return None
+            x = outcome.x
+        reached = self.quantity.slope(x).value
+        fall = problem.value(x) - self.solved.outcome.value
         if fall < -1e-3:
             raise ValueError(
                 f"Profiling found a log-posterior higher by {-fall:.3g}, so this fit is only a "
                 "local maximum. Refit with starts=10 or from another init."
             )
-        return Rest(reached, max(fall, 0.0), stiffness * (spring.anchor - reached), outcome.x)
+        self.last = Rest(reached, max(fall, 0.0), stiffness * (spring.anchor - reached), x)
+        return self.last
 
     def limit(self, side: int, cut: float) -> float:
         """Return where the profile has fallen by `cut` on this side (-1 or 1), or an infinity."""
@@ -171,3 +177,47 @@ class Profile:
                     falls[i], last[side] = rest.fall + rest.slope * (values[i] - rest.value), rest
                     break
         return falls
+
+
+def contour(
+    solved: Solved, pair: Sequence[Objective], cut: float, count: int, progress: Progress
+) -> Array:
+    """Return points at which the joint profile of two quantities has fallen by `cut`.
+
+    Each is the furthest point in one direction: a profile limit of a mixture of the two.
+    """
+    slopes = (
+        np.array([quantity.slope(solved.x).gradient for quantity in pair])
+        @ solved.information(None)[0]
+    )
+    mixing = square_root(slopes @ slopes.T, inverse=True)  # so that the points are evenly spread
+    points = []
+    for angle in np.linspace(0, 2 * np.pi, count, endpoint=False):
+        shares = mixing @ [np.cos(angle), np.sin(angle)]
+        profile = Profile(solved, _Mixed(pair, shares), progress)
+        reached = np.isfinite(profile.limit(1, cut))
+        points.append(
+            [quantity.slope(profile.last.x).value if reached else np.nan for quantity in pair]
+        )
+    return np.array([*points, points[0]])
+
+
+class _Mixed(Objective):
+    """A weighted sum of quantities."""
+
+    def __init__(self, quantities: Sequence[Objective], shares: Array) -> None:
+        self.pairs, self.size = list(zip(quantities, shares)), quantities[0].size
+
+    def slope(self, x: Array) -> Point:
+        return self.expand(x)._replace(hessian=None)
+
+    def expand(self, x: Array) -> Point:
+        return add_points(
+            [Point(x, *(share * part for part in q.expand(x)[1:])) for q, share in self.pairs]
+        )
+
+    def curvature(self, x: Array) -> Curvature:
+        hessian = self.expand(x).hessian
+        return Curvature(
+            hessian.__matmul__, hessian.diagonal, lambda index: hessian[np.ix_(index, index)]
+        )

@@ -12,7 +12,7 @@ import pandas as pd
 from mlmap.errors import choose, listing
 from mlmap.inference import archive, summary, wald
 from mlmap.inference.bootstrap import bootstrap, percentiles
-from mlmap.inference.profiles import Profile
+from mlmap.inference.profiles import Profile, contour
 from mlmap.inference.quantities import Derived, of_natural_values, parameter_on_line
 from mlmap.inference.record import Errors, Record, inestimable, length
 from mlmap.inference.solved import Solved
@@ -20,6 +20,7 @@ from mlmap.inference.verdict import FAILURES
 from mlmap.objective.base import MAX_DENSE, Array, Objective, require_dense
 from mlmap.objective.constraints import from_line, to_line
 from mlmap.objective.parameters import Shape
+from mlmap.objective.workers import serial_blas
 from mlmap.randomness import generator
 from mlmap.solvers.progress import Progress
 
@@ -251,6 +252,25 @@ class Fit:
             {"value": values, "log_posterior": record.log_posterior - falls, "deviance": 2 * falls}
         )
 
+    def contour(
+        self, x: str, y: str, level: float = 0.95, *, points: int = 48, progress: bool | None = None
+    ) -> pd.DataFrame:
+        """Return the outline of the joint confidence region of two parameters, by their profile.
+
+        The last point repeats the first. Where the region is open, points are NaN.
+        """
+        wald.check_level(level)
+        record, entries = self._record, self._entries([x, y])
+        if len(set(entries)) != 2 or (record.held | record.unknown)[entries].any():
+            raise ValueError(
+                "contour needs two different estimated values that have standard errors."
+            )
+        solved = self._rows("A contour")
+        pair = [parameter_on_line(solved.layout, entry) for entry in entries]
+        with Progress(progress, "contour") as bar:
+            outline = contour(solved, pair, -np.log1p(-level), points, bar)
+        return pd.DataFrame(from_line(outline, *record.bounds[:, entries]), columns=[x, y])
+
     def derive(
         self,
         function: Callable[[Any], Any],
@@ -386,6 +406,6 @@ def _profile_limits(
     solved: Solved, quantities: list[Objective], level: float, show: bool | None
 ) -> Array:
     cut = solved.profile_cut(level)
-    with Progress(show, "profile") as progress:
+    with Progress(show, "profile") as progress, serial_blas():
         profiles = [Profile(solved, quantity, progress) for quantity in quantities]
         return np.array([[profile.limit(side, cut) for profile in profiles] for side in (-1, 1)])

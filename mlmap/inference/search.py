@@ -10,9 +10,10 @@ from mlmap.inference.verdict import Verdict, judge
 from mlmap.objective.base import Array, Held, Objective, Point
 from mlmap.objective.workers import serial_blas
 from mlmap.randomness import generator
-from mlmap.solvers.local import Manner, Solution, filled, scales, signs
+from mlmap.solvers.local import Manner, Solution, filled, scales, signs, whiten
 from mlmap.solvers.progress import Progress
 from mlmap.solvers.proximal import proximal_newton
+from mlmap.solvers.quasi_newton import quasi_newton
 from mlmap.solvers.stochastic import descend
 from mlmap.solvers.strategy import WIDE, NotFinite, minimise, started, unit_of
 
@@ -57,6 +58,29 @@ def search(problem: Problem, options: Options, progress: Progress) -> Outcome:
                 best, _from_elsewhere(problem, options, progress, first, random, attempt)
             )
         return best
+
+
+def nearby_optimum(problem: Problem, near: Outcome) -> Array | None:
+    """Return the optimum of a slight variation on a solved problem, if it is plainly regular.
+
+    Beside a strict optimum, a search that converges at the usual pace needs no further verdict.
+    """
+    if (
+        near.verdict.status != "converged"
+        or near.free is not None
+        or near.kinked
+        or len(near.x) > WIDE
+    ):
+        return None
+    with np.errstate(all="ignore"):
+        point = problem.objective.expand(problem.start)
+        whitener = whiten(point.hessian) if point.finite else None
+        found = (
+            None
+            if whitener is None
+            else quasi_newton(problem.objective, point, whitener, 1e-12, Progress(False), 12)[1]
+        )
+    return found and found.x
 
 
 def _better(best: Outcome, other: Outcome | None) -> Outcome:
@@ -121,6 +145,8 @@ def _second_opinions(problem: Problem, best: Outcome, progress: Progress) -> Out
     thorough = not (bold or best.kinked or problem.objective.costly_curvature or len(start) > WIDE)
     suspects = (*_STUCK, "edge") if thorough else ("stalled",)
     unconfirmed = thorough and len(progress.history) > _LONG_PATH and rows * len(start) < 1e5
+    if best.verdict.cause not in suspects and not unconfirmed:
+        return best
     random, scale = generator(), filled(best.peak, start)
     for manner, spread in _RETRIES if thorough else _RETRIES[:1]:
         doubtful = best.verdict.cause in suspects or (

@@ -14,6 +14,7 @@ from scipy import sparse
 
 from mlmap.objective.base import Array, total
 from mlmap.objective.devices import rows_of
+from mlmap.objective.workers import row_slices
 
 Rows = slice | Array
 
@@ -333,6 +334,9 @@ class Design:
         for piece, part in zip(self.pieces, self.parts):
             if isinstance(piece, Codes):
                 array[:, part] = piece.scaled(piece.codes == np.arange(piece.width)[:, None]).T
+            elif isinstance(piece, Dense):
+                for rows in row_slices(self.n_rows, 2048):  # a transpose is quick only in cache
+                    array[rows, part] = piece.take(rows).matrix()
             else:
                 matrix = piece.matrix()
                 array[:, part] = matrix.toarray() if sparse.issparse(matrix) else matrix

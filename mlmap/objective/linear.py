@@ -79,7 +79,9 @@ class LinearLikelihood(Likelihood):
         step = LONG_ROWS if self.n_rows > _LONG else ROWS
         dense_width = sum(group.design.dense_width for group in self.groups)
         most = min(
-            _BLOCK_CELLS // max(dense_width, 1), 2**16, -(-self.n_rows // thread_count()) + step - 1
+            _BLOCK_CELLS // max(dense_width, 1),
+            2**14 if dense_width else 2**16,
+            -(-self.n_rows // thread_count()) + step - 1,
         )
         return row_slices(self.n_rows, max(most // step, 1) * step)
 

@@ -64,7 +64,7 @@ class Passes:
         thread, one chunk ahead.
         """
         self.count += 1
-        rows = checksum = 0
+        rows = total = 0
         chunks: Iterator[Any] | None = None
 
         def fetch(number: int) -> Any:
@@ -81,23 +81,23 @@ class Passes:
                     f"The stream failed at chunk {number} (from 0) of pass {self.count}.{hint}"
                 )
                 raise
-            return part, length, sum((2 * k + 1) * _checksum(c) for k, c in enumerate(columns))
+            return part, length, sum((2 * k + 1) * checksum(c) for k, c in enumerate(columns))
 
         with ThreadPoolExecutor(1, "mlmap-stream") as reader:
             number, ahead = 0, reader.submit(fetch, 0)
             while (fetched := ahead.result()) is not _END:
                 number += 1
                 ahead = reader.submit(fetch, number)
-                rows, checksum = rows + fetched[1], (checksum + fetched[2]) % 2**64
+                rows, total = rows + fetched[1], (total + fetched[2]) % 2**64
                 if fetched[1]:
                     yield fetched[0]
-        self._first = self._first or (rows, checksum)
+        self._first = self._first or (rows, total)
         if self._first[0] and not number:
             raise ValueError(
                 f"The stream cannot restart: pass {self.count} found no chunks. make_chunks must "
                 "return a fresh iterator each time it is called."
             )
-        if (rows, checksum) != self._first:
+        if (rows, total) != self._first:
             how = (
                 "other values"
                 if rows == self._first[0]
@@ -106,7 +106,7 @@ class Passes:
             raise ValueError(f"The stream changed between passes: pass {self.count} had {how}.")
 
 
-def _checksum(column: Any) -> int:
+def checksum(column: Any) -> int:
     """Return a sum over cells that does not depend on their order or on how they are chunked."""
     if isinstance(column, pd.Categorical):
         hashes = pd.util.hash_array(np.asarray(column.categories.astype(str), object))

@@ -14,7 +14,7 @@ from mlmap.objective.base import Array
 from mlmap.objective.design import Dense, Design, Sparse
 from mlmap.objective.kernel import RowDensity
 from mlmap.objective.linear import LinearLikelihood, Predictor
-from mlmap.priors.densities import Prior
+from mlmap.priors.densities import Laplace, Prior
 from mlmap.solvers.proximal import Lasso
 
 # Each prior with the places, among the flat natural values, that it applies to.
@@ -67,7 +67,7 @@ def with_priors(problem: Problem, assignment: Assignment) -> Problem:
     compiled code that serves every size. Its L1 part goes to the proximal solver.
     """
     layout, terms = problem.layout, list(problem.priors)
-    strength, centre = np.zeros(layout.size), np.zeros(layout.size)
+    strength, centre, constant = np.zeros(layout.size), np.zeros(layout.size), 0.0
     for prior, entries in assignment:
         try:
             flat, l1, loc, *settings = (
@@ -82,18 +82,20 @@ def with_priors(problem: Problem, assignment: Assignment) -> Problem:
         matrix, origin = layout.lines
         wanted = ~flat & ~layout.held[entries]
         plain = wanted & np.isinf(layout.bounds[:, entries]).all(0) & np.isfinite(origin[entries])
-        if plain.any():
+        sharp = plain & (l1 > 0)
+        coordinates = matrix.indices[matrix.indptr[entries[sharp]]]
+        strength[coordinates], centre[coordinates] = l1[sharp], loc[sharp]
+        if isinstance(prior, Laplace):  # its smooth part is only a constant
+            constant += float(np.log(2 / l1[sharp]).sum())
+        elif plain.any():
             rows = matrix[entries[plain]]
             piece = Dense(rows.toarray()) if layout.size <= 100 else Sparse(rows)
             predictor = Predictor(Design([piece], piece.n_rows), 1, origin[entries[plain]])
             density = _density(prior._smooth, len(settings))
             terms.append(LinearLikelihood(density, [predictor], [s[plain] for s in settings]))
-            sharp = plain & (l1 > 0)
-            coordinates = matrix[entries[sharp]].indices
-            strength[coordinates], centre[coordinates] = l1[sharp], loc[sharp]
         if (wanted & ~plain).any():
             terms.append(_on_constrained(problem, prior, entries, wanted & ~plain))
-    lasso = Lasso(strength, centre) if strength.any() else None
+    lasso = Lasso(strength, centre, constant) if strength.any() else None
     return replace(problem, priors=terms, lasso=lasso)
 
 

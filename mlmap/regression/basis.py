@@ -17,7 +17,7 @@ from mlmap.regression.recipes import Built
 from mlmap.solvers.local import whiten
 from mlmap.solvers.strategy import WIDE
 
-_SMALL = 2**19  # cells, up to which one plain array is quicker than a design's structure
+COMPACT = 2**22  # cells, up to which one centred copy is quicker than a design's structure
 _FAR = 1e4  # standard deviations from zero, past which a column is centred before each product
 
 
@@ -77,11 +77,15 @@ def conditioned(
         return Basis(design, matrix, origin, owners, offset)
     mixing = np.eye(design.width)
     mixing[:1] -= shift
-    small = 0 < design.n_rows * design.width <= _SMALL
+    small = 0 < design.n_rows * design.width <= COMPACT
     small = small and not any(
         is_resident(getattr(piece, "source", None)) for piece in design.pieces
     )
-    if small and not reusable and design.width - design.dense_width <= 64:
+    if (
+        small
+        and not reusable
+        and design.width - design.dense_width <= (64 if design.n_rows < 5000 else 8)
+    ):
         array = design.toarray()
         rotation = _rotation(array) if rotate else None
         if rotation is not None:
@@ -102,6 +106,9 @@ def _centred(piece: Dense) -> Dense:
 
 def _rotation(array: Array) -> Array | None:
     """Return the matrix that makes the columns orthonormal, if they are nearly, but not, collinear."""
+    spread = array[:: len(array) // (100 * array.shape[1]) + 1]
+    if whiten(spread.T @ spread, 1e-5) is not None:
+        return None
     gram = array.T @ array
     if (
         array.shape[0] < array.shape[1]

@@ -16,21 +16,24 @@ from mlmap.inference.problem import Options, Problem
 from mlmap.objective.base import Array, Likelihood, Objective
 from mlmap.objective.constraints import Marker
 from mlmap.objective.data import Dataset
+from mlmap.objective.devices import is_resident
 from mlmap.objective.function import FunctionLikelihood
 from mlmap.objective.linear import LinearLikelihood, Predictor
 from mlmap.objective.parameters import Layout, Leaf, LinearLeaf, make_leaf
 from mlmap.objective.program import Program
+from mlmap.objective.streams import checksum
 from mlmap.objective.team import Team
 from mlmap.priors import Jeffreys
 from mlmap.priors.terms import Assignment, assign
 from mlmap.reading import described, on_device
 from mlmap.regression import starts
-from mlmap.regression.basis import Basis, conditioned
+from mlmap.regression.basis import COMPACT, Basis, conditioned
 from mlmap.regression.fitted import Fitted
 from mlmap.regression.observation import Observation
 from mlmap.regression.recipes import INTERCEPT
 from mlmap.regression.sample import Sample, offset_of
 from mlmap.regression.specification import Keywords
+from mlmap.regression.table import COPY_CELLS
 from mlmap.solvers.strategy import WIDE
 
 
@@ -47,6 +50,7 @@ class Model:
         self.spec, self.observation = sample.spec, sample.spec.observation
         notes = sample.table.dropped.notes()
         self._read(sample)
+        self._checksums = self._summed()
         self.labels = {name: self._labels(name) for name in self.built}
         self.bases = {name: self._basis(name) for name in self.built}
         self._levels: dict[str, tuple[Array, float]] = {}
@@ -363,7 +367,15 @@ class Model:
     def rebuilt(self, problem: Problem) -> Problem:
         """Return `problem` as the user's own functions would make it now."""
         self.spec.check_unchanged()
+        if self._summed() != self._checksums:
+            raise ValueError("The table has changed.")
         return problem
+
+    def _summed(self) -> list[int]:
+        """Return checksums of a table that the likelihood may have copied, and so cannot watch."""
+        table = self.sample.table
+        vectors = table.vectors() if COPY_CELLS < table.cells <= 2 * COMPACT else []
+        return [checksum(vector) for vector in vectors if not is_resident(vector)]
 
     def curve(self) -> Any:
         """Return the user's mean function on the training rows, of which here there is none."""

@@ -117,11 +117,11 @@ def fitted_on(
     )  # type: ignore[arg-type]
 
 
-def means(fitted: Fitted, record: Record, errors: Callable[[], Errors]) -> Array:
+def means(fitted: Fitted, record: Record, errors: Callable[[], Errors] | None) -> Array:
     """Return the mean, or each level's probability, as lines; NaN where the data do not decide."""
     levels = range(len(fitted.spec.levels or ()) if fitted.spec.family.support == "category" else 1)
     result = np.array([fitted.mean(0, level)[0] for level in levels])
-    if record.null.size:
+    if record.null.size and errors:
         unknown = np.zeros(fitted.n_rows, bool)
         for slopes in (fitted.mean(1, level)[1:] for level in levels):
             unknown |= fitted.spread(slopes, record.null) > fitted.spread(slopes, errors().root)

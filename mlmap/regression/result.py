@@ -112,6 +112,7 @@ class RegressionFit(Fit):
         fixed: dict[str, Any] | None = None,
         kind: str | None = None,
         cluster: Any = None,
+        determined: bool = True,
     ) -> Any:
         """Return the mean response, one value for each row.
 
@@ -129,6 +130,9 @@ class RegressionFit(Fit):
             binomial mean is a probability, unless `trials` is passed here to make it a count.
         kind, cluster
             The covariance behind the limits.
+        determined : bool, default True
+            Whether a mean that an unidentified fit does not determine is NaN. If not, it is the
+            one that the reported coefficients give.
 
         Returns
         -------
@@ -140,7 +144,10 @@ class RegressionFit(Fit):
             choose("interval", interval, ("confidence", "prediction"))
         given = _per_row(offset, exposure, trials, var_weights, fixed)
         fitted, table = self._on(new_data, given, interval == "prediction")
-        spec, means = fitted.spec, prediction.means(fitted, self._record, self._errors)
+        spec, means = (
+            fitted.spec,
+            prediction.means(fitted, self._record, self._errors if determined else None),
+        )
         counts = fitted.columns["trials"] if trials is not None else 1.0
         if interval is None and spec.family.support != "category":
             return table.spread(means[0] * counts)

@@ -25,7 +25,7 @@ from mlmap.objective.devices import is_resident, rows_of
 from mlmap.objective.workers import map_blocks, row_slices
 
 MATRIX = "X"
-_COPY_CELLS = 2**20
+COPY_CELLS = 2**20
 
 
 class MatrixColumns(Mapping[str, Any]):
@@ -177,9 +177,13 @@ class Table:
     def _named(self) -> list[tuple[str, Any]]:
         return [*self.columns.items(), *((self.labels[k], v) for k, v in self.extras.items())]
 
+    @property
+    def cells(self) -> int:
+        return int(self.n_rows * sum(math.prod(v.shape[1:]) for _, v in self._named()))
+
     def snapshot(self) -> None:
         """Copy the columns of a small table, so that later edits by the user cannot reach them."""
-        if self.n_rows * sum(math.prod(v.shape[1:]) for _, v in self._named()) <= _COPY_CELLS:
+        if self.cells <= COPY_CELLS:
             for group in (self.columns, self.extras):
                 group.update({k: v.copy() for k, v in group.items() if not is_resident(v)})
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import lapack
 
-from mlmap.objective.base import Array, Line, Sum, Objective, Point
+from mlmap.objective.base import Array, Line, Objective, Point, Sum
 from mlmap.solvers.local import EPS, filled, scales
 from mlmap.solvers.progress import Progress
 from mlmap.solvers.trust_region import CLOSE
@@ -15,13 +15,14 @@ _JOINING = 100  # coordinates, at least, that may join the working set at once
 
 
 class Lasso(NamedTuple):
-    """The term ``Σ strength · |x - centre|``."""
+    """The term ``Σ strength · |x - centre| + constant``."""
 
     strength: Array
     centre: Array
+    constant: float = 0.0
 
     def value(self, x: Array) -> float:
-        return float(self.strength @ abs(x - self.centre))
+        return float(self.strength @ abs(x - self.centre)) + self.constant
 
     def active(self, objective: Objective, x: Array) -> tuple[Array, Objective]:
         """Return the coordinates that are not zero at `x`, and the smooth problem in them."""
@@ -47,7 +48,10 @@ def proximal_newton(
         # The strongest pulls join, with those about to, so that the set seldom needs revising.
         joining = min(max(joining, active.sum()), np.count_nonzero(pull > 0.85))
         working = np.union1d(np.flatnonzero(active), np.argsort(-pull)[:joining])
-        part, x = Lasso(lasso.strength[working], lasso.centre[working]), point.x.copy()
+        part, x = (
+            Lasso(lasso.strength[working], lasso.centre[working], lasso.constant),
+            point.x.copy(),
+        )
         rough = entering > max(joining // 2, 0) and len(working) < len(x) and not solved
         inner = objective.restricted(x, working) if len(working) < len(x) else objective
         start = Point(x[working], point.value, point.gradient[working])
