@@ -120,7 +120,7 @@ def described(
     notes: Iterable[str] = (),
 ) -> Rows:
     """Return `Rows` that tell the summary where they were computed, and in how many passes."""
-    device = str(one and one.placement or "cpu") + f" in each of {team.size} processes" * (
+    device = str((one and one.placement) or "cpu") + f" in each of {team.size} processes" * (
         team.size > 1
     )
     return Rows(

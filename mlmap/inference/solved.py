@@ -199,7 +199,8 @@ class Solved:
         if self.verdict.failed or self.verdict.root is not None:
             return True
         likelihood, size = self.problem.likelihood, self.layout.size
-        large = likelihood.costly_curvature and size * (likelihood.n_rows or np.inf) > _LARGE
+        cells = size * (likelihood.n_rows or np.inf) * (1 if likelihood.costly_curvature else 0.1)
+        large = likelihood.in_memory and likelihood.n_rows is not None and cells > _LARGE
         return size <= WIDE and not large
 
     def record(self, nobs: float | None, history: list[float], **details: Any) -> Record:

@@ -88,6 +88,7 @@ class Likelihood(Objective):
     n_rows: int | None  # None where the function returns only a total
     length: int  # rows of data, which a total also has
     weights: Array | None
+    in_memory = True
     placement: Any = None  # the devices, if not the host
     caveat: str | None = None  # anything the summary should say about the derivatives
 

@@ -1,5 +1,6 @@
 """Compiled values and derivatives of a traced function on one block of rows."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -83,13 +84,8 @@ class Derivatives:
 
     def __init__(self, graph: Graph, size: int, on_device: bool = False) -> None:
         self.graph, self.size = graph, size
-        self.width = int(
-            np.clip(
-                _CELLS * (32 if on_device else 1) // max(graph.largest, size),
-                1,
-                min(size, 256) or 1,
-            )
-        )
+        most = int(np.clip(_CELLS * (32 if on_device else 1) // max(graph.largest, size), 1, 64))
+        self.width = math.ceil(size / math.ceil(size / most)) if size else 1  # even chunks
         # Where second derivatives cost next to nothing, one compilation serves for both orders.
         self.cheap = self.width == size and graph.largest * size <= 2**17
 

@@ -202,7 +202,8 @@ class FunctionLikelihood(Likelihood):
 
     @property
     def costly_curvature(self) -> bool:
-        return self.size > 8 and self.size * self.length > 2**21
+        cells = max(self.length, self.traced.graph.largest * len(self._slices))
+        return self.size > 8 and self.size * cells > 2**21
 
     def log_densities(self, x: Array) -> Array:
         values = [np.atleast_1d(self.derivatives.values(x, block)) for block in self.blocks()]

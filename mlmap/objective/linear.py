@@ -273,7 +273,7 @@ class LinearLikelihood(Likelihood):
 
     def can_thin(self, n_rows: int) -> bool:
         width = max(group.design.width for group in self.groups)
-        return n_rows >= max(1000, 20 * width, 10 * self.size)
+        return n_rows >= max(1000, 20 * width, 10 * self.size, self.size**2 // 5)
 
     def is_piecewise_linear(self, x: Array) -> bool:
         """Whether the density has kinks, and no other curvature, in its first predictor."""

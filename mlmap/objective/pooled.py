@@ -15,7 +15,7 @@ class PooledLikelihood(Likelihood):
     `sample` returns a stand-in for this process's rows from about every so many, or None.
     """
 
-    weights = None
+    weights, in_memory = None, False
 
     def __init__(
         self,

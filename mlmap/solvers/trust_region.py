@@ -135,9 +135,7 @@ def _search(
         near = max(decrement, trial.value - point.value) < max(0.1 * unit, 10 * rounding)
         if newton and near and trial.finite and model.decrement(trial.gradient) < 0.5 * decrement:
             ratio = 1.0
-        elif promised < rounding and (newton or decrement < _FADED * unit):
-            return None, radius, False
-        elif newton and trial.finite and decrement < 1e-6 * unit and abs(ratio - 1) > 0.9:
+        elif (promised < rounding and (newton or decrement < _FADED * unit)) or (newton and trial.finite and decrement < 1e-6 * unit and abs(ratio - 1) > 0.9):
             return None, radius, False
         elif ratio < 0.75 and trial.finite and not objective.costly_curvature:
             trial = _corrected(objective, model, step, trial)
