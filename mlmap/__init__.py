@@ -12,7 +12,7 @@ from mlmap.inference.batch import Batch
 from mlmap.inference.comparison import compare, lr_test
 from mlmap.inference.result import Fit
 from mlmap.loading import load
-from mlmap.many import fit_many
+from mlmap.many.interface import fit_many
 from mlmap.objective.constraints import covariance, fixed, interval, ordered, positive, simplex
 from mlmap.objective.streams import stream
 from mlmap.regression.curves import fit_curve

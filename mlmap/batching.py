@@ -15,7 +15,7 @@ from mlmap.inference.result import Fit
 from mlmap.objective import devices
 from mlmap.objective.base import Array
 from mlmap.objective.data import as_column
-from mlmap.objective.derivatives import Block, loss
+from mlmap.objective.derivatives import loss
 from mlmap.objective.graph import compiled, trace
 from mlmap.objective.parameters import Layout
 from mlmap.objective.probes import index_extremes
@@ -123,8 +123,7 @@ def _indices_are_valid(members: Members) -> Any:
     graph = members.graph
     if not graph.uses("gather"):
         return True
-    axes = Block(None, [0 if stacked else None for stacked in members.stacked], 0, None)
-    function = jax.vmap(lambda x, block: index_extremes(graph, x, block), (0, axes))
+    function = jax.vmap(lambda x, block: index_extremes(graph, x, block), (0, members.axes))
     found = np.asarray(
         compiled((graph.key, tuple(members.stacked), "indices"), function)(
             members.start, members.block

@@ -186,7 +186,8 @@ def profile(fit: Fit, name: str, *, level: float = 0.95, ax: Axes | None = None)
     Examples
     --------
     >>> import mlmap
-    >>> mlmap.plot.profile(mlmap.regress([0, 1, 2, 3], [1, 0, 4, 7], family="poisson"), "x0").get_xlabel()
+    >>> fit = mlmap.regress([0, 1, 2, 3], [1, 0, 4, 7], family="poisson")
+    >>> mlmap.plot.profile(fit, "x0").get_xlabel()
     'x0'
     """
     curve, (estimate, error) = fit.profile(name), fit.table("observed").loc[name].iloc[:2]
@@ -324,7 +325,8 @@ def convergence(fit: Fit, *, ax: Axes | None = None) -> Axes:
     Examples
     --------
     >>> import mlmap
-    >>> mlmap.plot.convergence(mlmap.regress([0, 1, 2, 3], [1, 0, 4, 7], family="poisson")).get_xlabel()
+    >>> fit = mlmap.regress([0, 1, 2, 3], [1, 0, 4, 7], family="poisson")
+    >>> mlmap.plot.convergence(fit).get_xlabel()
     'step'
     """
     history = fit.history

@@ -1,15 +1,20 @@
 """`mlmap.regress` as scikit-learn estimators. They need the ``sklearn`` extra."""
 
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
-from mlmap.errors import warn
+from mlmap.errors import FitError, warn
+from mlmap.inference.record import Record
+from mlmap.inference.verdict import FAILURES
+from mlmap.priors import Normal
 from mlmap.objective.base import Array
 from mlmap.regression.interface import regress
 
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+    from sklearn.preprocessing import StandardScaler
     from sklearn.utils.multiclass import check_classification_targets
     from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 except ImportError as error:
@@ -18,6 +23,16 @@ except ImportError as error:
     ) from error
 
 __all__ = ["Classifier", "Regressor"]
+
+
+_WEAK = 10.0  # a prior's scale for the effect of one standard deviation of a column
+
+
+def _shrink_along_ridge(record: Record, slopes: Array) -> None:
+    """Move to the equally good estimate whose `slopes` are least, as scikit-learn's own are."""
+    if record.null.size:
+        ridge = record.null / np.linalg.norm(record.null, axis=0)
+        record.values = record.values - ridge @ np.linalg.lstsq(ridge[slopes], record.values[slopes])[0]
 
 
 class _Estimator(BaseEstimator):
@@ -33,22 +48,23 @@ class _Estimator(BaseEstimator):
         return tags
 
     def _fit(self, X: Any, y: Any, family: Any, sample_weight: Any) -> Array:
-        """Fit, and return the coefficients with a row for each predictor and the intercept first."""
+        """Fit, and return a row of coefficients for each predictor, the intercept first."""
         weights = None if sample_weight is None else _check_sample_weight(sample_weight, X)
-        keywords = {
-            "link": self.link,
-            "prior": self.prior,
-            "fixed": self.fixed,
-            "intercept": self.fit_intercept,
-        }
-        # A pipeline expects a warning, not an error, from a fit that has no maximum.
-        self.fit_ = regress(
-            X, y, family, weights=weights, on_failure="return", progress=False, **keywords
-        )
-        if self.fit_.status in ("unbounded", "not_converged"):
-            warn(self.fit_.message)
+        keywords: dict[str, Any] = {"link": self.link, "fixed": self.fixed, "intercept": self.fit_intercept}
+        fit = partial(regress, X, y, family, weights=weights, progress=False, **keywords)
+        self.fit_ = fit(prior=self.prior, on_failure="return")
         has_intercept = self.fit_.coef.index[0].endswith("Intercept")
-        coef = self.fit_.coef.to_numpy().reshape(-1, X.shape[1] + has_intercept)
+        shape = (len(self.fit_.coef) // (X.shape[1] + has_intercept), X.shape[1] + has_intercept)
+        # A pipeline needs one definite model, even where the likelihood does not single one out.
+        if self.fit_.status == "unbounded" and self.prior is None:
+            warn(f"{self.fit_.message} A weak normal prior has been used instead.")
+            spread = StandardScaler(with_mean=False).fit(X, sample_weight=weights).scale_
+            self.fit_ = fit(prior=Normal(scale=np.tile(_WEAK / spread, shape[0])))
+        elif self.fit_.status in FAILURES:
+            raise FitError(self.fit_.message, self.fit_)
+        slopes = np.arange(len(self.fit_.coef)).reshape(shape)[:, has_intercept:].ravel()
+        _shrink_along_ridge(self.fit_._record, slopes)
+        coef = self.fit_.coef.to_numpy().reshape(shape)
         return coef if has_intercept else np.pad(coef, ((0, 0), (1, 0)))
 
     def _mean(self, X: Any) -> Array:

@@ -9,7 +9,9 @@ import pandas as pd
 NONLINEAR = """Bennett5 BoxBOD Chwirut1 Chwirut2 DanWood ENSO Eckerle4 Gauss1 Gauss2 Gauss3 Hahn1
 Kirby2 Lanczos1 Lanczos2 Lanczos3 MGH09 MGH10 MGH17 Misra1a Misra1b Misra1c Misra1d Nelson Rat42
 Rat43 Roszman1 Thurber""".split()  # noqa: SIM905
-LINEAR = "Filip Longley NoInt1 NoInt2 Norris Pontius Wampler1 Wampler2 Wampler3 Wampler4 Wampler5".split()  # noqa: SIM905
+LINEAR = ["Filip", "Longley", "NoInt1", "NoInt2", "Norris", "Pontius"] + [
+    f"Wampler{k}" for k in range(1, 6)
+]
 
 
 def read(folder, name):

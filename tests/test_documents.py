@@ -20,7 +20,7 @@ def examples(page):
 
 
 @pytest.mark.filterwarnings("ignore:FigureCanvasAgg is non-interactive")
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_page(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     namespace = {}
@@ -47,7 +47,8 @@ def test_the_first_command_takes_the_few_pass_path(capsys):
 
 
 def test_importing_needs_no_extra_and_loads_no_optimiser():
-    script = "import sys, mlmap; print([m for m in ('optax', 'tqdm', 'sklearn', 'matplotlib', 'formulaic', 'scipy.stats') if m in sys.modules])"
+    late = ("optax", "tqdm", "sklearn", "matplotlib", "formulaic", "scipy.stats")
+    script = f"import sys, mlmap; print([m for m in {late} if m in sys.modules])"
     assert (
         subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout
         == "[]\n"

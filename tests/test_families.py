@@ -196,7 +196,8 @@ def test_saved_fits_predict_the_same_in_a_new_process(tmp_path):
     script = """
 import json, pathlib, sys, mlmap
 fits = {path.name: mlmap.load(path) for path in pathlib.Path(sys.argv[1]).iterdir()}
-print(json.dumps({k: f.predict({"x": [-0.3, 0.8]}, "confidence").values.tolist() for k, f in fits.items()}))
+bands = {k: fit.predict({"x": [-0.3, 0.8]}, "confidence") for k, fit in fits.items()}
+print(json.dumps({k: band.to_numpy().tolist() for k, band in bands.items()}))
 """
     output = subprocess.run(
         [sys.executable, "-c", script, tmp_path], check=True, capture_output=True

@@ -269,8 +269,12 @@ def test_a_bar_appears_only_on_a_long_fit(capsys, monkeypatch):
 
 def test_ctrl_c_stops_a_fit(monkeypatch):
     monkeypatch.setattr(progress.Progress, "step", lambda *_: signal.raise_signal(signal.SIGINT))
-    with pytest.raises(KeyboardInterrupt):
-        mlmap.fit(normal, INIT, Y)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            mlmap.fit(normal, INIT, Y)
+    finally:
+        signal.signal(signal.SIGINT, before)
     assert not jax.config.jax_enable_x64
 
 

@@ -20,7 +20,7 @@ def test_nonlinear(reference, random, name):
         return norm.logpdf(data[1], mean(p["b"], data[0]), p["sigma"])
 
     given = np.array([case["start1"], case["start2"]], float)
-    for k, start in enumerate([*given, *(given * random.uniform(0.97, 1.03, given.shape))]):
+    for start in [*given, *(given * random.uniform(0.97, 1.03, given.shape))]:
         curve = mlmap.fit_curve(mean, start, x, y, progress=False)
         plain = mlmap.fit(
             log_likelihood, {"b": start, "sigma": mlmap.positive(1.0)}, (x, y), progress=False

@@ -9,7 +9,8 @@ from numpy.testing import assert_allclose
 
 import mlmap
 
-CASES = """beta_gasolineyield beta_phi_readingskills binomial_esoph cloglog_infert gamma_inverse_trees
+CASES = """beta_gasolineyield beta_phi_readingskills binomial_esoph cloglog_infert
+gamma_inverse_trees
 gamma_log_airquality gaussian_cluster_grunfeld gaussian_hc_publicschools gaussian_lasso_mtcars
 gaussian_ridge_mtcars gaussian_sigma_cars gaussian_weighted_teachingratings gaussian_whiteside
 inverse_gaussian_cps1985 logit_frequency_ucbadmissions logit_lasso_biopsy logit_profile_birthwt

@@ -144,6 +144,12 @@ def test_numbers_held_as_text_warn_before_becoming_levels(small, values):
     assert mlmap.regress("c ~ C(z)", small).converged
 
 
+@pytest.mark.parametrize("twin", ["north ", "North", "ｎorth"])
+def test_levels_that_look_like_one_warn(small, twin):
+    with pytest.warns(FitWarning, match="differ only in"):
+        mlmap.regress("c ~ g", small.assign(g=["north", twin, "south"] * 2))
+
+
 def test_small_integers_and_truth_values_do_not_wrap(small):
     data = small.assign(a=np.int8([100, 90, 80, 127, 60, 3]), on=B == 1)
     formula = "c ~ I(a * a) + I(on + on) + a:on"
@@ -223,8 +229,10 @@ FRAME = FRAME.assign(
     k=np.arange(400) // 100,
     y=np.sin(np.arange(400.0)),
 )
-TERMS = """x z g h C(k) g:h x:g z:x g:z:h C(k):h poly(x,2):h center(z) scale(x) log(x) bs(z,df=4) I(x>1.5)
-C(g,contr.sum) C(k,contr.helmert):z C(g,Treatment('b')) C(h,levels=['v','u']):x cr(x,df=3)""".split()  # noqa: SIM905
+TERMS = """x z g h C(k) g:h x:g z:x g:z:h C(k):h poly(x,2):h center(z)
+scale(x) log(x) bs(z,df=4) I(x>1.5)
+C(g,contr.sum) C(k,contr.helmert):z C(g,Treatment('b'))
+C(h,levels=['v','u']):x cr(x,df=3)""".split()  # noqa: SIM905
 
 
 @pytest.mark.filterwarnings("ignore::mlmap.FitWarning")

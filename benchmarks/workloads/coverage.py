@@ -45,7 +45,8 @@ def one(seed):
 def report():
     runs = [one(seed) for seed in range(RUNS)]
     print(
-        f"| interval | coverage in {RUNS:,} runs (±{1.96 * np.sqrt(0.95 * 0.05 / RUNS):.1%}) |\n|---|---|"
+        f"| interval | coverage in {RUNS:,} runs (±{1.96 * np.sqrt(0.95 * 0.05 / RUNS):.1%}) "
+        "|\n|---|---|"
     )
     for method in runs[0]:
         print(f"| {method} | {np.mean([run[method] for run in runs]):.1%} |")

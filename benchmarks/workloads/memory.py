@@ -19,6 +19,10 @@ def peak():
     )
 
 
+def row(job, elapsed, note):
+    return f"| {job} | {elapsed:.2f} s | {peak() / 1e6:,.0f} MB | {note} |"
+
+
 def in_memory(n):
     X, signal = columns(n, 100)
     y, before = events(signal - 1), peak()
@@ -27,7 +31,10 @@ def in_memory(n):
     fit = mlmap.regress(X, y, "bernoulli", progress=False)
     elapsed = time.perf_counter() - start
     fit.stderr()
-    return f"| logistic, {n:,} × 100 | {elapsed:.2f} s | {peak() / 1e6:,.0f} MB | {(peak() - before) / 1e6:,.0f} MB over the data; the process is {peak() / X.nbytes:.2f} times the data |"
+    extra = f"{(peak() - before) / 1e6:,.0f} MB of it for the fit"
+    return row(
+        f"logistic, {n:,} × 100", elapsed, f"{peak() / X.nbytes:.2f} times the data; {extra}"
+    )
 
 
 def streamed(n):
@@ -39,7 +46,8 @@ def streamed(n):
     start = time.perf_counter()
     fit = mlmap.regress(mlmap.stream(chunks), family="bernoulli", progress=False)
     passes = re.search(r"read (\d+) times", fit.summary())[1]
-    return f"| streamed logistic, {n:,} × 10 | {time.perf_counter() - start:.1f} s | {peak() / 1e6:,.0f} MB | {passes} passes, errors included |"
+    elapsed = time.perf_counter() - start
+    return row(f"streamed logistic, {n:,} × 10", elapsed, f"{passes} passes, errors included")
 
 
 def report():

@@ -38,7 +38,8 @@ def report():
     if not FOLDER.is_dir():
         return print("NIST's problems are not in ../shared/reference/nist.")
     print(
-        "| tool | runs with 6 digits | success claimed with under 4 | fewest digits | median digits |\n|---|---|---|---|---|"
+        "| tool | runs with 6 digits | success claimed with under 4 | fewest digits | median "
+        "digits |\n|---|---|---|---|---|"
     )
     for tool, solve in (
         ("mlmap fit_curve", by_mlmap),
@@ -56,5 +57,6 @@ def report():
                 results.append((max(nist.digits(case, found), 0), claimed))
         digits, claimed = np.array(results).T
         print(
-            f"| {tool} | {(digits >= 6).sum()} of {len(digits)} | {claimed[digits < 4].sum():.0f} | {digits.min():.1f} | {np.median(digits):.1f} |"
+            f"| {tool} | {(digits >= 6).sum()} of {len(digits)} | {claimed[digits < 4].sum():.0f} "
+            f"| {digits.min():.1f} | {np.median(digits):.1f} |"
         )

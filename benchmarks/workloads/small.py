@@ -58,7 +58,8 @@ def jobs():
         script("import mlmap; print(mlmap.regress('y ~ x + g', data, 'bernoulli').summary())"),
         {
             "statsmodels": script(
-                "import statsmodels.formula.api as s; print(s.logit('y ~ x + g', data).fit().summary())"
+                "import statsmodels.formula.api as s; print(s.logit('y ~ x + g', "
+                "data).fit().summary())"
             )
         },
         goal=0.67,

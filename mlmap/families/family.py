@@ -103,8 +103,9 @@ class Family:
         ]
         if unknown or unused or "coef" in self.links:
             raise ValueError(
-                f"log_prob takes {listing(asked or [])} after y, but links names {listing(self.links)}. "
-                "They must be the same parameters, and none may be called coef."
+                f"log_prob takes {listing(asked or [])} after y, but links names "
+                f"{listing(self.links)}. They must be the same parameters, and none may be called "
+                "coef."
             )
 
     @property
@@ -116,7 +117,7 @@ class Family:
     def needs_trials(self) -> bool:
         return "trials" in (_arguments((self._base or self).log_prob, 1) or ())
 
-    def call(self, function: Callable[..., Any], values: Mapping[str, Any], *leading: Any) -> Any:
+    def call(self, function: Any, values: Mapping[str, Any], *leading: Any) -> Any:
         """Call one of the family's functions with those of `values` that it asks for."""
         asked = _arguments(function, len(leading))
         names, values = self.links if asked is None else asked, {**values, "_values": values}

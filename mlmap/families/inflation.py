@@ -40,7 +40,7 @@ def inflate(base: Family, discrete: bool) -> Family:
 
     def lifted(function: Callable[..., Any] | None, combine: Callable[..., Any]) -> Any:
         def wrapper(first: Any, _values: Any) -> Any:
-            return combine(partial(base.call, function, _values), _values, first)  # type: ignore[arg-type]
+            return combine(partial(base.call, function, _values), _values, first)
 
         return function and wrapper
 

@@ -96,7 +96,7 @@ def _peak(log_mass: LogDensity, whole: bool) -> tuple[Any, Any]:
         return jnp.where(jnp.isfinite(values), values, -jnp.inf)
 
     def narrow(_: int, bracket: Any) -> Any:
-        places = jnp.linspace(*bracket, 9)
+        places = jnp.linspace(bracket[0], bracket[1], 9)
         return _around(jnp.round(places) if whole else places, heights)
 
     powers = 2.0 ** np.arange(0 if whole else -20, 50)
@@ -125,7 +125,8 @@ def nodes(
     `terms` of them.
     """
     if support.discrete:
-        safe, stride = 0.0, 1.0
+        safe: Any = 0.0
+        stride: Any = 1.0
         if terms > FEW_TERMS:
             safe, width = _peak(frozen, whole=True)
             stride = jnp.where(safe > 8 * width, jnp.ceil(30 * width / terms), 1.0)

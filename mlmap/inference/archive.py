@@ -125,4 +125,4 @@ def _decode(value: Any, archive: zipfile.ZipFile) -> Any:
     if tag == "namedtuple":
         name, fields, items = payload
         return collections.namedtuple(name, fields)(*_decode(items, archive))
-    return {"float": float, "dict": dict, "tuple": tuple}[tag](_decode(payload, archive))  # type: ignore[operator]
+    return {"float": float, "dict": dict, "tuple": tuple}[tag](_decode(payload, archive))

@@ -177,7 +177,11 @@ class Batch:
     def _errors(self, kind: str | None, cluster: Any) -> tuple[Array, Array]:
         stack = self._stack
         stderr, dof = stack.stderr.copy(), stack.dof.copy()
-        for i in np.flatnonzero(stack.status != "invalid") if kind or cluster is not None else ():
+        for i in (
+            np.flatnonzero(stack.status != "invalid").tolist()
+            if kind or cluster is not None
+            else ()
+        ):
             errors = self[i]._errors(kind, cluster)
             stderr[i], dof[i] = stack.aligned(self[i], self[i]._stderr(errors)), errors.dof
         return stderr, dof

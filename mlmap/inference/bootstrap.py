@@ -70,8 +70,8 @@ def percentiles(draws: Array, level: float) -> tuple[Array, Array]:
     usable = np.isfinite(draws).mean(0)
     if ((usable > 0) & (usable < 0.95)).any():
         warn(
-            f"Up to {1 - usable[usable > 0].min():.0%} of the bootstrap refits gave no estimate and "
-            "were left out, so these intervals may be too narrow. Try method='profile'."
+            f"Up to {1 - usable[usable > 0].min():.0%} of the bootstrap refits gave no estimate "
+            "and were left out, so these intervals may be too narrow. Try method='profile'."
         )
     errors, ends = np.full(len(usable), np.nan), np.full((2, len(usable)), np.nan)
     known = np.isfinite(draws).sum(0) > 1

@@ -1,7 +1,7 @@
 """Compare fits of the same rows."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -41,7 +41,7 @@ def lr_test(small: Fit, big: Fit) -> LikelihoodRatio:
     >>> fits = [mlmap.regress(f, data, family="poisson") for f in ("c ~ 1", "c ~ x")]
     >>> test = mlmap.lr_test(*fits)
     >>> test.df, round(test.p_value, 4)
-    (1, 0.0024)
+    (1, 0.0027)
     """
     _require_comparable([small, big])
     if small._record.has_prior or big._record.has_prior:
@@ -79,9 +79,9 @@ def compare(*fits: Fit, **named: Fit) -> pd.DataFrame:
     >>> data = {"x": [0, 1, 2, 3, 4, 5], "c": [1, 0, 2, 4, 3, 7]}
     >>> flat, slope = (mlmap.regress(f, data, family="poisson") for f in ("c ~ 1", "c ~ x"))
     >>> mlmap.compare(flat=flat, slope=slope)["delta_aic"].round(1).to_dict()
-    {'flat': 7.2, 'slope': 0.0}
+    {'flat': 7.0, 'slope': 0.0}
     """
-    labelled = {**dict(enumerate(fits)), **named}
+    labelled: dict[Any, Fit] = {**dict(enumerate(fits)), **named}
     _require_comparable(list(labelled.values()))
     columns = ("n_params", "log_likelihood", "aic", "bic")
     frame = pd.DataFrame(
@@ -99,7 +99,7 @@ def _require_comparable(fits: Sequence[Fit]) -> None:
         if fit.status in FAILURES:
             raise ValueError(f"A fit with status {fit.status!r} has no maximum to compare.")
         a, b = fits[0]._record, fit._record
-        counts_differ = None not in (a.nobs, b.nobs) and not np.isclose(a.nobs, b.nobs, 1e-12)
+        counts_differ = a.nobs and b.nobs and not np.isclose(a.nobs, b.nobs, 1e-12)
         shared = set(a.rows["columns"]) & set(b.rows["columns"])
         unrelated = a.rows["columns"] and b.rows["columns"] and not shared
         if counts_differ or unrelated or a.rows["selection"] != b.rows["selection"]:

@@ -1,7 +1,7 @@
 """Measure the shape of an objective around a stopping point, knowing nothing of the model."""
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -213,7 +213,7 @@ def spike_coordinates(objective: Objective, point: Point, origin: Array, unit: f
     journey = point.x - origin
     moved = abs(journey) > np.maximum(1e-6 * (abs(point.x) + abs(origin)), 1e-9)
 
-    def rise(i: int, share: float) -> float:
+    def rise(i: Any, share: float) -> float:
         x = point.x.copy()
         x[i] = origin[i] + (1 - share) * journey[i]
         return objective.slope(x).value - point.value

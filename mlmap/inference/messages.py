@@ -19,8 +19,8 @@ _MESSAGES = {
     ),
     "ridge": (
         "Unidentified: the data determine only combinations of {names} (collinear columns, or more "
-        "parameters than rows can pin down). Their values are one of many equally good, and have no "
-        "standard error; the others stand. Remove or fix one of them, or add a prior."
+        "parameters than rows can pin down). Their values are one of many equally good, and have "
+        "no standard error; the others stand. Remove or fix one of them, or add a prior."
     ),
     "flat": (
         "Unidentified: the likelihood has no curvature in {names} at its maximum, so these have no "

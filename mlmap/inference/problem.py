@@ -76,7 +76,10 @@ class Problem:
     def explain_start(self) -> ValueError:
         """Return an error that says what is not finite at the start."""
         x, likelihood = self.start, self.likelihood
-        advice = "Start from values that make the data possible, and mark bounded parameters with mlmap.positive or mlmap.interval."
+        advice = (
+            "Start from values that make the data possible, and mark bounded parameters with "
+            "mlmap.positive or mlmap.interval."
+        )
         if not np.isfinite(likelihood.slope(x).value):
             values = likelihood.log_densities(x)
             counted = True if likelihood.weights is None else likelihood.weights > 0

@@ -86,7 +86,7 @@ class Profile:
         self.error = self.error or 1e-2 * (abs(point.value) or 1.0)
 
     def rest(self, value: float, slope: float, start: Array) -> Rest | None:
-        """Return the point of the profile near `value`, where `slope` is expected, if one is found."""
+        """Return the point of the profile near `value`, where `slope` is expected, or None."""
         stiffness = _STIFFNESS / self.error**2
         spring = Spring(self.quantity, value + slope / stiffness, stiffness)
         problem = self.solved.problem

@@ -154,12 +154,12 @@ class Fit:
     def _entries(self, names: Any) -> list[int]:
         """Return the places of flat names. A leaf's name stands for all its entries."""
         known, entries = self._record.names, []
+        places = {name: [place] for place, name in enumerate(known)}
         for name in known if names is None else [names] if isinstance(names, str) else names:
-            found = (
-                [i for i, full in enumerate(known) if full.startswith((f"{name}[", f"{name}."))]
-                if name not in known
-                else [known.index(name)]
-            )
+            inside = (f"{name}[", f"{name}.")
+            found = places.get(name) or [
+                i for i, full in enumerate(known) if full.startswith(inside)
+            ]
             if not found:
                 raise ValueError(f"There is no parameter {name!r}. There are {listing(known, 20)}.")
             entries += found
@@ -356,12 +356,14 @@ class Fit:
             ] = np.nan
             reference = "normal" if errors.dof == np.inf else f"t({errors.dof:g})"
             lines.append(
-                f"Standard errors from {errors.label}; {reference} tests and {100 * level:g}% intervals."
+                f"Standard errors from {errors.label}; {reference} tests and {100 * level:g}% "
+                "intervals."
             )
         return summary.render(record.status, record.message, lines, table)
 
     def __repr__(self) -> str:
-        return f"<mlmap.{type(self).__name__}: {self.status}, {summary.facts(self._record, np.nan, np.nan)[:-1]}>"
+        facts = summary.facts(self._record, np.nan, np.nan).removesuffix(".")
+        return f"<mlmap.{type(self).__name__}: {self.status}, {facts}>"
 
     def _repr_html_(self) -> str:
         return self.summary().html

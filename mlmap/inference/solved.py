@@ -49,8 +49,8 @@ class Solved:
         witness, stale = (
             self.outcome.witness,
             ValueError(
-                "The data or the function has changed since this fit, so nothing more can be computed "
-                "from its rows. Fit again, or fit a copy of data that you mean to change."
+                "The data or the function has changed since this fit, so nothing more can be "
+                "computed from its rows. Fit again, or fit a copy of data that you mean to change."
             ),
         )
         if not witness.finite:

@@ -41,7 +41,8 @@ def render(status: str, verdict: str, lines: list[str], table: pd.DataFrame) -> 
         '<div class="mlmap-summary tex2jax_ignore mathjax_ignore">'
         f'<p style="border-left: 4px solid {colour}; padding-left: 8px">'
         f"<strong>{html.escape(verdict)}</strong></p>"
-        f"<p>{'<br>'.join(map(html.escape, lines))}</p>{body}{''.join(f'<p>{m}</p>' for m in more)}</div>"
+        f"<p>{'<br>'.join(map(html.escape, lines))}</p>{body}"
+        f"{''.join(f'<p>{m}</p>' for m in more)}</div>"
     )
     return summary
 

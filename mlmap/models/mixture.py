@@ -14,7 +14,7 @@ from scipy.special import softmax
 from mlmap.errors import listing
 from mlmap.families.family import Family
 from mlmap.families.registry import CATEGORICAL, by_name, is_built_in
-from mlmap.fitting import fit, likelihood_of
+from mlmap.fitting import fit
 from mlmap.inference.result import Fit
 from mlmap.inference.verdict import FAILURES
 from mlmap.models.base import Model, NeedsCode, as_matrix, column_names, require_finite, whole
@@ -25,6 +25,7 @@ from mlmap.objective.constraints import simplex
 from mlmap.objective.parameters import Layout
 from mlmap.objective.special import log
 from mlmap.objective.staging import by_rows, staged
+from mlmap.reading import likelihood_of
 from mlmap.solvers.limited_memory import Stop, limited_memory
 from mlmap.solvers.progress import Progress
 

@@ -10,13 +10,13 @@ from jax import lax
 from jax.scipy.linalg import cho_solve
 
 from mlmap.errors import listing, warn
-from mlmap.fitting import likelihood_of
 from mlmap.models.base import Model, as_matrix, column_names, learnt, require_finite, whole
 from mlmap.objective.base import Array
 from mlmap.objective.parameters import Layout
 from mlmap.objective.special import HALF_LOG_2PI
 from mlmap.objective.staging import by_rows
 from mlmap.objective.workers import fold_blocks, row_slices
+from mlmap.reading import likelihood_of
 from mlmap.solvers.limited_memory import limited_memory
 from mlmap.solvers.progress import Progress
 

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import expit, logit
 
-from mlmap.fitting import likelihood_of
 from mlmap.models import penalty
 from mlmap.models.annealing import Bridge
 from mlmap.models.base import whole
@@ -20,6 +19,7 @@ from mlmap.objective.parameters import Layout
 from mlmap.objective.special import log_sigmoids, sigmoid
 from mlmap.objective.staging import evaluate
 from mlmap.priors import Normal, Prior
+from mlmap.reading import likelihood_of
 from mlmap.solvers.limited_memory import limited_memory
 from mlmap.solvers.progress import Progress
 from mlmap.solvers.proximal import Lasso

@@ -80,7 +80,7 @@ def as_column(values: Any) -> Any:
             values = values.cast(nw.String)
         values = values.to_numpy()
     if isinstance(values, np.ma.MaskedArray):
-        values = np.where(values.mask, None, values.data) if values.mask.any() else values.data
+        values = np.array(values.tolist(), object) if values.mask.any() else values.data
     dtype = getattr(values, "dtype", None)
     if isinstance(dtype, pd.CategoricalDtype):
         return pd.Categorical(values)
@@ -162,6 +162,7 @@ class Dataset:
 
     def __init__(self, data: Any) -> None:
         self.omitted: dict[Any, str] = {}
+        self.treedef: Any
         if type(data) is dict:
             data = self._without_text(data)
         tree = jax.tree.map(self._opened, data, is_leaf=_is_whole)

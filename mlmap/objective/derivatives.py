@@ -22,7 +22,7 @@ _LONG = 4096  # cells, from which the vectorised logarithm repays its longer com
 class Block(NamedTuple):
     """What a graph is evaluated on, besides the parameters."""
 
-    constants: list[Any]
+    constants: Any
     arrays: list[Any]
     weights: Any
     widths: Any = None  # of rounded kinks
@@ -36,6 +36,7 @@ def log_densities(graph: Graph, x: Any, block: Block, rules: Any = None) -> Any:
 
 
 def arguments(graph: Graph, x: Any, block: Block) -> list[Any]:
+    """Return the arguments of `graph`, in the types that it was traced with."""
     # Widened here, a block at a time, so that float32 data is never copied whole.
     pairs = zip(block.arrays, graph.arguments[1:])
     return [x, *(None if a is None else a.astype(graph.avals[i].dtype) for a, i in pairs)]
@@ -54,7 +55,7 @@ def _slope(graph: Graph, x: Any, block: Block) -> Any:
 
 
 def linearised(function: Callable[[Any], Any], x: Any, directions: Any) -> tuple[Any, Any]:
-    """Return `function` at `x`, and its change along each row of `directions`. JAX can trace this."""
+    """Return `function` at `x`, and its change along each row of `directions`."""
     value, along = jax.linearize(function, x)
     # Without the barrier XLA computes each row's coefficients again for every direction.
     return value, jax.vmap(jax.lax.optimization_barrier(along))(directions)

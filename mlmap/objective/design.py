@@ -291,7 +291,7 @@ class Design:
         return self if pieces == self.pieces else Design(pieces, self.n_rows)
 
     def centred(self) -> "Design":
-        """Return the design ready for `cross`, in which a late shift would cost twice the digits."""
+        """Return the design ready for `cross`, where a late shift costs twice the digits."""
         pieces = [Dense(p.matrix()) if isinstance(p, Dense) else p for p in self.pieces]
         return Design(pieces, self.n_rows)
 

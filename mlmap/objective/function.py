@@ -114,9 +114,9 @@ class FunctionLikelihood(Likelihood):
 
     @cached_property
     def _kept_blocks(self) -> list[Block] | None:
-        """The blocks, made once, unless they are too many for the device and must stream through."""
+        """The blocks, made once, unless they are too many for the device to hold."""
         moving = self.placement is not None and not any(map(devices.is_resident, self.arrays))
-        if moving and self.independent and not self.placement.holds(self._row_bytes * self.length):  # type: ignore[union-attr]
+        if moving and self.independent and not self.placement.holds(self._row_bytes * self.length):
             return None
         return [self._block(rows) for rows in self._slices]
 
@@ -226,7 +226,8 @@ class FunctionLikelihood(Likelihood):
     def require_independent(self, x: Array, purpose: str) -> None:
         if not self.independent and not seems_independent(self.program, self.log_densities, x):
             fault = (
-                "mixes rows (through a lag, a mean or a cumulative sum, say) or reads rows that are not in data."
+                "mixes rows (through a lag, a mean or a cumulative sum, say) or reads rows that "
+                "are not in data."
                 if self.n_rows
                 else "returns a total that is not a plain sum over the rows of data."
             )

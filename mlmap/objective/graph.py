@@ -163,8 +163,9 @@ def flatten(jaxpr: Any) -> tuple[Graph, list[Any]]:
         def number(atom: Any) -> int:
             if not isinstance(atom, core.Literal):
                 return numbers[atom]
-            graph.literals[new(atom.aval)] = np.array(atom.val, atom.aval.dtype)[()]
-            return len(graph.avals) - 1
+            place = new(atom.aval)
+            graph.literals[place] = np.array(atom.val, graph.avals[place].dtype)[()]
+            return place
 
         for eqn in body.eqns:
             given = tuple(map(number, eqn.invars))
@@ -216,7 +217,7 @@ def compiled(key: Hashable, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap `function` so that it runs in float64 on any thread, on the host unless its data is not."""
+    """Wrap `function` to run in float64 on any thread, on the host unless its data is not."""
 
     def wrapped(*args: Any) -> Any:
         with jax.enable_x64(True), jax.default_device(host()):

@@ -59,7 +59,8 @@ def _follow(
     axes = [_row_axis(whole.shape(i), part.shape(i), sizes) for i in range(len(part.avals))]
     if any(axes[i] is not None for i in part.captured):
         raise _Mixed
-    ops, summed = [], set()
+    ops: list[Op] = []
+    summed: set[int] = set()
     for twin, op in zip(whole.ops, part.ops):
         if summed.intersection(op.inputs):
             _require(_is_linear(op, [i in summed for i in op.inputs], part))

@@ -54,9 +54,9 @@ class RowDensity:
         """Return the pairs of slots, in the order that their second derivatives come."""
         return [(i, j) for i in range(self.n_slots) for j in range(i + 1)]
 
-    def row(self, slots: Sequence[Any], columns: Sequence[Any], extras: Any) -> Any:
+    def row(self, slots: Sequence[Any], columns: Sequence[Any], extras: Any = None) -> Any:
         """Return the log-density. JAX can trace this; `extras` is ``(constants, widths)``."""
-        constants, widths = extras
+        constants, widths = extras or (self.constants, self.widths)
         rules = None if widths is None else kinks.rounding(self.sites, widths)
         return self.graph(constants, [*slots, *columns], rules)[0]
 
@@ -99,7 +99,7 @@ class RowDensity:
 
     def _run(self, order: int | None, size: int) -> Callable[..., Any]:
         if (order, size) not in self._runs:
-            function = self._kink_sizes if order is None else self.derivatives
+            function: Any = self._kink_sizes if order is None else self.derivatives
             k = self.n_predictors
 
             def block(packed: Any, extras: Any) -> Any:

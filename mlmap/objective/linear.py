@@ -311,7 +311,7 @@ class LinearLikelihood(Likelihood):
         ]
 
         def log_densities(x: Any, data: Any) -> Any:
-            lines = []
+            lines: list[Any] = []
             for (design, count, _), part, (operands, offset) in zip(
                 self.predictors, self.parts, data[0]
             ):
@@ -325,11 +325,7 @@ class LinearLikelihood(Likelihood):
                 )
                 lines.extend(jnp.broadcast_to(line, (count, len(data[1][0]))))
             shared = list(x[self.size - density.n_shared :])
-            row = jax.vmap(
-                lambda lines, columns: density.row(
-                    [*lines, *shared], columns, (density.constants, None)
-                )
-            )
+            row = jax.vmap(lambda lines, columns: density.row([*lines, *shared], columns))
             return row(lines, data[1])
 
         program = Program(

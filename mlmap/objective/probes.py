@@ -15,7 +15,7 @@ from mlmap.randomness import generator
 
 
 def index_extremes(graph: Graph, x: Any, block: Block) -> Any:
-    """Return, for each indexing, its least and greatest index and the length. JAX can trace this."""
+    """Return, for each indexing, its least and greatest index and the length."""
     found = [jnp.array([0, 0, 1])]
 
     def gather(op: Op, operand: Any, indices: Any) -> Any:

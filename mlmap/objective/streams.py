@@ -45,7 +45,8 @@ def stream(make_chunks: Callable[[], Iterable[Any]]) -> Stream:
     if not callable(make_chunks):
         raise TypeError(
             "mlmap.stream needs a function that returns a fresh iterator of chunks, as a fit must "
-            f"restart it for each pass; got a {type(make_chunks).__name__}. Pass e.g. lambda: iter(chunks)."
+            f"restart it for each pass; got a {type(make_chunks).__name__}. Pass e.g. lambda: "
+            "iter(chunks)."
         )
     return Stream(make_chunks)
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -77,7 +78,7 @@ def fold_blocks(function: Callable[[T], R], blocks: Sequence[T], add: Callable[[
         return fold(blocks)
     edges = np.linspace(0, len(blocks), threads + 1).astype(int)
     with serial_blas():
-        first, *rest = _pool().map(fold, [blocks[a:b] for a, b in zip(edges, edges[1:])])
+        first, *rest = _pool().map(fold, [blocks[a:b] for a, b in pairwise(edges)])
     for result in rest:
         first = add(first, result)
     return first

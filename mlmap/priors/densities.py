@@ -116,7 +116,7 @@ class Normal(Prior):
     --------
     >>> import mlmap
     >>> prior = mlmap.priors.Normal(scale=1.0)
-    >>> fit = mlmap.regress([1.0, 2.0], [3.0, 6.0], intercept=False, fixed={"sigma": 1}, prior=prior)
+    >>> fit = mlmap.regress([1, 2], [3, 6], intercept=False, fixed={"sigma": 1}, prior=prior)
     >>> round(float(fit.coef["x0"]), 6)  # Σxy / (Σx² + 1)
     2.5
     """
@@ -259,7 +259,8 @@ class Jeffreys:
     Examples
     --------
     >>> import mlmap
-    >>> fit = mlmap.regress("y ~ 1", {"y": [1, 1, 1]}, family="bernoulli", prior=mlmap.priors.Jeffreys())
+    >>> prior = mlmap.priors.Jeffreys()
+    >>> fit = mlmap.regress("y ~ 1", {"y": [1, 1, 1]}, family="bernoulli", prior=prior)
     >>> round(float(fit.predict()[0]), 6)  # (3 + 1/2) / (3 + 1)
     0.875
     """

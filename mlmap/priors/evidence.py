@@ -63,7 +63,8 @@ def best_scale(problem: Problem, assignment: Assignment, show: bool | None) -> f
             )
         if k == 0:
             warn(
-                "The evidence is greatest at a prior scale of zero: it favours leaving these terms out."
+                "The evidence is greatest at a prior scale of zero: it favours leaving these terms "
+                "out."
             )
             return float(np.exp(grid[0]))
         with np.errstate(invalid="ignore"):

@@ -14,11 +14,11 @@ from mlmap.objective.base import Array
 from mlmap.objective.design import Dense, Design, Sparse
 from mlmap.objective.kernel import RowDensity
 from mlmap.objective.linear import LinearLikelihood, Predictor
-from mlmap.priors.densities import Laplace, Prior
+from mlmap.priors.densities import Jeffreys, Laplace, Prior
 from mlmap.solvers.proximal import Lasso
 
 # Each prior with the places, among the flat natural values, that it applies to.
-Assignment = list[tuple[Prior, Array]]
+Assignment = Sequence[tuple[Prior, Array]]
 
 
 def assign(
@@ -53,6 +53,11 @@ def assign(
     for k, key in enumerate(keys):
         owner[list(places[key])] = k
     return [(prior[key], np.flatnonzero(owner == k)) for k, key in enumerate(keys) if prior[key]]
+
+
+def depends_on_rows(prior: Any, assignment: Assignment) -> bool:
+    """Whether the prior is itself worked out from the data, and so differs between data sets."""
+    return isinstance(prior, Jeffreys) or any(part.is_open for part, _ in assignment)
 
 
 @cache

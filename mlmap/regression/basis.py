@@ -33,11 +33,11 @@ class Basis(NamedTuple):
     def on(self, built: Built) -> "Basis":
         """Return the same basis on other rows. It must have been made `reusable`."""
         design, offset = _without_held(built, self.origin, np.isin(built.order, self.owners))
-        pairs = zip(design.pieces, self.design.pieces)
+        pairs: Any = zip(design.pieces, self.design.pieces)
         pieces = [
             Dense(new.source, old.shift, old.far) if isinstance(old, Dense) else new
             for new, old in pairs
-        ]  # type: ignore[attr-defined]
+        ]
         return self._replace(design=Design(pieces, design.n_rows), offset=offset)
 
 
@@ -105,7 +105,7 @@ def _centred(piece: Dense) -> Dense:
 
 
 def _rotation(array: Array) -> Array | None:
-    """Return the matrix that makes the columns orthonormal, if they are nearly, but not, collinear."""
+    """Return what makes the columns orthonormal, if they are nearly but not quite collinear."""
     spread = array[:: len(array) // (100 * array.shape[1]) + 1]
     if whiten(spread.T @ spread, 1e-5) is not None:
         return None

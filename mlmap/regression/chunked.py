@@ -27,7 +27,8 @@ from mlmap.regression.expressions import Marked
 from mlmap.regression.factors import label, observed_levels
 from mlmap.regression.model import Model
 from mlmap.regression.sample import Reader
-from mlmap.regression.table import Dropped, Source, Table
+from mlmap.regression.sources import Source
+from mlmap.regression.table import Dropped, Table
 
 Opener = Callable[[Any], tuple[Reader, Source, dict[str, Any]]]
 _SHARED_ROWS = 2000  # from each process, for centring and starting values
@@ -95,8 +96,8 @@ def _checked(reader: Reader, is_stream: bool) -> Reader:
     learning = [e.text for e in [*expressions, reader.y] if getattr(e, "learns", False)]
     if learning:
         raise ValueError(
-            f"{listing(learning)} would need all the rows at once, which a stream or a cluster does "
-            "not give. Write the constants out instead, e.g. I((x - 40) / 10)."
+            f"{listing(learning)} would need all the rows at once, which a stream or a cluster "
+            "does not give. Write the constants out instead, e.g. I((x - 40) / 10)."
         )
     arrays = [
         key for key, value in reader.extras.items() if not isinstance(value, str) and np.ndim(value)
@@ -116,7 +117,8 @@ class _Survey:
         self.is_done = False
         self.like: Any = None  # an empty table with the right columns
         self.counts, self.dropped = np.zeros(2), Dropped()
-        self.subsample, self.examples = Subsample(), []
+        self.subsample = Subsample()
+        self.examples: list[list[Any]] = []
         self.seen: dict[Any, Any] = {}
 
     def add(self, table: Table) -> None:

@@ -11,7 +11,8 @@ import numpy as np
 from mlmap.inference.problem import Options, Problem
 from mlmap.objective.data import Dataset, as_column
 from mlmap.objective.function import FunctionLikelihood
-from mlmap.objective.parameters import Layout, Leaf
+from mlmap.objective.leaves import Leaf
+from mlmap.objective.parameters import Layout
 from mlmap.objective.program import Program
 from mlmap.objective.streams import Stream
 from mlmap.objective.team import Team
@@ -21,10 +22,10 @@ from mlmap.regression import starts
 from mlmap.regression.mean_function import LABEL, Inputs, MeanFunction
 from mlmap.regression.model import Model
 from mlmap.regression.observation import Observation
-from mlmap.regression.prediction import source_of
 from mlmap.regression.recipes import Recipe
 from mlmap.regression.result import RegressionFit
 from mlmap.regression.sample import Reader, Sample
+from mlmap.regression.sources import source_of
 from mlmap.regression.specification import Keywords, split_keywords
 from mlmap.regression.steps import finish
 
@@ -77,8 +78,8 @@ def fit_curve(
         )
     if isinstance(x, Stream) or Team.of(options.device).size > 1:
         raise ValueError(
-            "fit_curve needs all its rows in one process. For a stream or a cluster use fit; to fit "
-            "each process's rows alone, pass device=jax.local_devices()[0]."
+            "fit_curve needs all its rows in one process. For a stream or a cluster use fit; to "
+            "fit each process's rows alone, pass device=jax.local_devices()[0]."
         )
     layout = Layout.of(init, root="coef")
     inputs = Inputs(
@@ -139,7 +140,8 @@ class CurveModel(Model):
         if not np.isfinite(first).all():
             row = int(np.isfinite(first).argmin())
             raise ValueError(
-                f"{LABEL.capitalize()} is {first[row]} at init, in row {sample.table.place(row)}. Start elsewhere."
+                f"{LABEL.capitalize()} is {first[row]} at init, in row {sample.table.place(row)}. "
+                "Start elsewhere."
             )
         additive = (
             self.observation.support == "real"
@@ -181,9 +183,7 @@ class CurveModel(Model):
                 lines.append(_shifted(matrix @ free[place : place + matrix.shape[1]], shift))
                 place += matrix.shape[1]
             shared = [free[i] for i in range(place, len(free))]
-            return jax.vmap(
-                lambda lines, row: density.row([*lines, *shared], row, (density.constants, None))
-            )(lines, columns)
+            return jax.vmap(lambda lines, row: density.row([*lines, *shared], row))(lines, columns)
 
         likelihood = FunctionLikelihood(
             Program(log_likelihood, self.layout.size, Dataset(data), LABEL), sample.weights

@@ -80,7 +80,8 @@ class Expression:
     """One factor of a formula: a column's name or, if `is_code`, an expression."""
 
     def __init__(self, text: str, is_code: bool) -> None:
-        self.text, self.is_code, self._quoted = text, is_code, {}
+        self.text, self.is_code = text, is_code
+        self._quoted: dict[str, str] = {}
         self.variables: list[str] = []
         self.learns = False  # whether it needs all the training rows at once
 
@@ -180,7 +181,7 @@ class Expression:
             return reduce(_LOGIC[type(node.op)], map(value, node.values))
         if isinstance(node, ast.BinOp | ast.UnaryOp):
             operands = [node.operand] if isinstance(node, ast.UnaryOp) else [node.left, node.right]
-            if isinstance(node.op, ast.USub) and isinstance(node.operand, ast.Constant):  # type: ignore[union-attr]
+            if isinstance(node.op, ast.USub) and isinstance(node.operand, ast.Constant):
                 return -value(operands[0])
             return (_OPERATORS | _LOGIC)[type(node.op)](*(_number(value(o)) for o in operands))
         return {"np.pi": np.pi, "np.e": np.e, **_functions()}[str(_dotted(node))]

@@ -1,6 +1,7 @@
 """One factor of a formula, evaluated: numbers, several columns of them, or levels."""
 
 import numbers
+import unicodedata
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from mlmap.objective.data import as_column, is_numeric
 from mlmap.regression.expressions import Expression, Marked
 from mlmap.regression.table import Table
 
+_MAX_COMPARED = 5000  # levels, past which they are identifiers rather than typed words
 _MAX_CELLS = 10**9  # of a factor's dense columns under contrasts other than treatment
 
 
@@ -21,7 +23,7 @@ class Encoded(NamedTuple):
 
     labels: list[str]
     columns: list[Array] | None = None
-    codes: Array | None = None
+    codes: Any = None
 
 
 def label(level: Any) -> Any:
@@ -102,13 +104,15 @@ class Factor:
             self.codes, self.state["levels"] = observed_levels(column)
             if marked is None and self.name not in self.table.declared:
                 _warn_if_numbers(self.name, self.state["levels"])
+                _warn_if_misspelt(self.name, self.state["levels"])
 
     def _numbers(self, column: Any) -> Array:
         if not is_numeric(column):
             if column.dtype.kind in "mM":
                 raise ValueError(
                     f"{self.name} holds dates or durations. Convert it to a number in the unit you "
-                    f"mean, e.g. (column - start) / pandas.Timedelta(days=1), or write C({self.name})."
+                    "mean, e.g. (column - start) / pandas.Timedelta(days=1), or write "
+                    f"C({self.name})."
                 )
             if not self.table.n_rows:
                 return np.zeros(0)
@@ -175,7 +179,21 @@ def _warn_if_numbers(name: str, levels: list[Any]) -> None:
     if sum(map(is_number, sample)) > 0.6 * len(sample) and len(levels) > 1:
         odd = [level for level in sample if not is_number(level)]
         warn(
-            f"{name} holds numbers as text{f' (and {odd[0]!r})' if odd else ''}, so it is treated as "
-            f"{len(levels):,} categories. Convert it with pandas.to_numeric, or write C({name}) if "
-            "categories are meant."
+            f"{name} holds numbers as text{f' (and {odd[0]!r})' if odd else ''}, so it is treated "
+            f"as {len(levels):,} categories. Convert it with pandas.to_numeric, or write C({name}) "
+            "if categories are meant."
         )
+
+
+def _warn_if_misspelt(name: str, levels: list[Any]) -> None:
+    """Warn of levels that differ only in spacing, Unicode form or case, and are likely one."""
+    seen: dict[str, Any] = {}
+    for level in levels if len(levels) <= _MAX_COMPARED else ():
+        text = " ".join(unicodedata.normalize("NFKC", str(level)).split())
+        # In a short code, such as the genotypes Aa and aa, case is usually meant.
+        twin = seen.setdefault(text.casefold() if len(text) > 2 else text, level)
+        if twin != level:
+            return warn(
+                f"{name} has the levels {twin!r} and {level!r}, which differ only in spacing, form "
+                f"or case, and are kept apart. Clean the column, or write C({name}) if that is meant."
+            )

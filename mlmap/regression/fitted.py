@@ -138,7 +138,7 @@ class Fitted:
         )
 
     def gradient(self, slopes: Array) -> Array:
-        """Return the gradient in the natural values of the sum of a quantity with these `slopes`."""
+        """Return the gradient, in natural values, of a sum over rows with these `slopes`."""
         gradient = np.zeros(len(self.values))
         gradient[self.places] = self.linear.pull_back(slopes)
         if self.curve is not None:
@@ -172,7 +172,8 @@ class _Numerical:
         moments = self.fitted.evaluate(Observation.moments, shift=self.shift)
         if (abs(moments[0] - 1) > 1e-6).any():
             raise ValueError(
-                "The family's density could not be summed or integrated. Pass distribution= to mlmap.Family."
+                "The family's density could not be summed or integrated. Pass distribution= to "
+                "mlmap.Family."
             )
         return moments
 

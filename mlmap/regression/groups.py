@@ -8,20 +8,19 @@ import numpy as np
 import pandas as pd
 
 from mlmap import batching
-from mlmap.families.continuous import gaussian
 from mlmap.families.supports import SUPPORTS
 from mlmap.inference.batch import Batch, Stack
 from mlmap.inference.problem import Options
 from mlmap.objective.base import Array
 from mlmap.objective.data import as_column, is_frame, is_numeric, require_same_index
 from mlmap.objective.derivatives import Block
-from mlmap.priors import Jeffreys
-from mlmap.priors.terms import with_priors
+from mlmap.priors.terms import depends_on_rows, with_priors
 from mlmap.regression.model import Model
 from mlmap.regression.result import RegressionFit
+from mlmap.regression.sources import Source, Subset
 from mlmap.regression.specification import Keywords
 from mlmap.regression.steps import opened, solved
-from mlmap.regression.table import Dropped, Source, Subset, Table
+from mlmap.regression.table import Dropped, Table
 from mlmap.solvers.batched import Members
 from mlmap.solvers.progress import Progress
 
@@ -86,21 +85,11 @@ def regress_many(
                 members.stacked(model) if batching.can_batch(problem, options) else ()
             ):
                 nobs = stacked.block.weights.sum(1)
-                dof = nobs - (model.layout.size - 1) if _is_least_squares(model) else np.inf
+                dof = nobs - (model.layout.size - 1) if model.is_least_squares else np.inf
                 batching.run_batch(stack, places, stacked, problem, options, progress, nobs, dof)
         batch = RegressionBatch(stack, members.labels, member, members.dropped.notes())
         batch._n_coef = sum(map(len, model.labels.values()))
         return batching.completed(batch, single, progress)
-
-
-def _is_least_squares(model: Model) -> bool:
-    observation = model.observation
-    return (
-        observation.family is gaussian
-        and observation.shared == ["sigma"]
-        and observation.is_plain
-        and model.keywords.prior is None
-    )
 
 
 def _is_one_model(model: Model) -> bool:
@@ -109,8 +98,8 @@ def _is_one_model(model: Model) -> bool:
     learns = any(
         e.learns for recipe in model.spec.recipes.values() for e in recipe.expressions.values()
     )
-    own_prior = isinstance(prior, Jeffreys) or any(p.is_open for p, _ in model.assignment(prior))
-    return not (learns or own_prior or (_is_least_squares(model) and model.spec.link != "identity"))
+    own_prior = depends_on_rows(prior, model.assignment(prior))
+    return not (learns or own_prior or (model.is_least_squares and model.spec.link != "identity"))
 
 
 class _Groups:

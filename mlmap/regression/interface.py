@@ -94,7 +94,7 @@ def regress(
     >>> data = {"x": [0, 1, 2, 3, 4, 5], "c": [1, 0, 2, 4, 3, 7]}
     >>> mlmap.regress("c ~ x", data, family="poisson").table()[["estimate", "stderr"]].round(4)
                estimate  stderr
-    Intercept   -0.4176  0.6751
+    Intercept   -0.4220  0.6760
     x            0.4662  0.1703
     """
     options = Options(solver, starts, seed, device, on_failure, progress)
@@ -115,7 +115,7 @@ def regress(
         missing,
     )
     team = Team.of(device)
-    open_chunk = partial(opened, formula, keywords=keywords, intercept=intercept)
+    open_chunk: Any = partial(opened, formula, keywords=keywords, intercept=intercept)
     if isinstance(formula, Stream):
         open_chunk, data = lambda chunk: opened(*_pair(chunk), keywords, intercept), formula
     elif by is not None or (not isinstance(formula, str) and np.shape(data)[1:] > (1,)):

@@ -11,8 +11,9 @@ from scipy import sparse
 from mlmap.objective.base import Array
 from mlmap.regression.factors import label
 from mlmap.regression.fitted import Fitted
+from mlmap.regression.sources import MATRIX
 from mlmap.regression.specification import Specification
-from mlmap.regression.table import MATRIX, Table
+from mlmap.regression.table import Table
 
 _MAX_EFFECTS = 2000
 
@@ -34,7 +35,8 @@ def effects(
             rows.append(np.append(lines[0].sum(), fitted.gradient(lines[1:])))
         return np.array(rows)
 
-    names, results = [], []
+    names: list[str] = []
+    results = []
     for name, variable, after, before, distance in _changes(spec, table):
         if len(names) >= _MAX_EFFECTS:
             raise ValueError(f"marginal_effects is limited to {_MAX_EFFECTS:,} effects.")
@@ -55,7 +57,7 @@ def effects(
 
 
 def _changes(spec: Specification, table: Table) -> Iterator[tuple[str, str, Any, Any, Any]]:
-    """Yield each effect's name, its variable, two columns to compare, and how far apart they are."""
+    """Yield each effect's name, its variable, two columns to compare, and their distance."""
     bases: dict[str, Any] = {}  # of the variables that some term treats as levels
     for recipe in spec.recipes.values():
         for key, expression in recipe.expressions.items():

@@ -37,7 +37,7 @@ class Inputs:
         self.by_row = [array.shape[:1] == (self.n_rows,) for array in self.data.arrays]
 
     def checks(self) -> dict[str, Array]:
-        """Return for each array that is read one value a row, which is finite if all of the row is."""
+        """Return for each array that is read one value a row, finite if all of the row is."""
         read = zip(self.data.names, self.program.arrays, self.by_row)
         return {
             name.replace("data", "x", 1): np.asarray(array).reshape(self.n_rows, -1).sum(1)

@@ -6,21 +6,19 @@ from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 from scipy import sparse
 
 from mlmap.errors import listing
+from mlmap.families.continuous import gaussian
 from mlmap.inference.problem import Options, Problem
-from mlmap.objective.base import Array, Likelihood, Objective
+from mlmap.objective.base import Array, Likelihood
 from mlmap.objective.constraints import Marker
-from mlmap.objective.data import Dataset
 from mlmap.objective.devices import is_resident
-from mlmap.objective.function import FunctionLikelihood
+from mlmap.objective.leaves import Leaf, LinearLeaf, make_leaf
 from mlmap.objective.linear import LinearLikelihood, Predictor
-from mlmap.objective.parameters import Layout, Leaf, LinearLeaf, make_leaf
-from mlmap.objective.program import Program
+from mlmap.objective.parameters import Layout
 from mlmap.objective.streams import checksum
 from mlmap.objective.team import Team
 from mlmap.priors import Jeffreys
@@ -29,6 +27,7 @@ from mlmap.reading import described, on_device
 from mlmap.regression import starts
 from mlmap.regression.basis import COMPACT, Basis, conditioned
 from mlmap.regression.fitted import Fitted
+from mlmap.regression.jeffreys import jeffreys
 from mlmap.regression.observation import Observation
 from mlmap.regression.recipes import INTERCEPT
 from mlmap.regression.sample import Sample, offset_of
@@ -83,6 +82,13 @@ class Model:
         offsets = (self.offset, self.multiplier)
         return Fitted(self.spec, values, self.built, self.sample.columns, offsets, self.curve())
 
+    @property
+    def is_least_squares(self) -> bool:
+        """Whether this is a Gaussian model with one estimated sigma, and nothing else."""
+        observation = self.observation
+        plain = observation.is_plain and self.keywords.prior is None
+        return plain and observation.family is gaussian and observation.shared == ["sigma"]
+
     def _prefixes(self, name: str) -> list[str]:
         """Return what goes before the names of each of a parameter's predictors."""
         family = self.spec.family
@@ -121,7 +127,8 @@ class Model:
         for key in self.keywords.fixed:
             if key not in allowed:
                 raise ValueError(
-                    f"fixed names {key!r}, which the model does not have. It has {listing(allowed, 20)}."
+                    f"fixed names {key!r}, which the model does not have. It has "
+                    f"{listing(allowed, 20)}."
                 )
 
     def _basis(self, name: str) -> Basis:
@@ -288,7 +295,12 @@ class Model:
             )
             problem = replace(problem, scale=np.where(scale > 0, scale, 1.0))
         return (
-            replace(problem, priors=[self._jeffreys()])
+            replace(
+                problem,
+                priors=[
+                    jeffreys(self.sample, self.predictor(self.spec.family.first), self.layout.size)
+                ],
+            )
             if isinstance(self.keywords.prior, Jeffreys)
             else problem
         )
@@ -311,57 +323,6 @@ class Model:
                         groups[key] = [*groups.get(key, []), *(first + place for place in places)]
         return assign(
             prior, np.setdiff1d(np.arange(end), intercepts), groups, self.layout.names, "prior"
-        )
-
-    def _jeffreys(self) -> Objective:
-        """Return minus half the log-determinant of the coefficients' expected information."""
-        family, sample = self.spec.family, self.sample
-        design, _, offset = self.predictor(family.first)
-        if (
-            not (family.linear_score and self.observation.is_plain)
-            or len(self.built) > 1
-            or not 0 < design.width <= WIDE
-        ):
-            raise ValueError(
-                f"Jeffreys' prior needs one linear predictor of at most {WIDE} coefficients, in an "
-                "exponential family without censoring or truncation. Try Normal or StudentT."
-            )
-        density, mean = (
-            self.observation.kernel(m) for m in (Observation.log_density, Observation.mean)
-        )
-        trials = self.observation.columns.index("trials") if family.needs_trials else None
-
-        def information(line: Any, shared: Any, columns: Any) -> Any:
-            y = mean.row([line, *shared], columns, (mean.constants, None)) * (
-                1 if trials is None else columns[trials]
-            )
-            return -jax.grad(
-                jax.grad(
-                    lambda t: density.row(
-                        [t, *shared], [y, *columns[1:]], (density.constants, None)
-                    )
-                )
-            )(line)
-
-        def half_log_determinant(x: Any, data: Any) -> Any:
-            matrix, offset, weights, columns = data
-            lines = matrix @ x[: design.width] + offset
-            rows = weights * jax.vmap(information, (0, None, 0))(lines, x[design.width :], columns)
-            return jnp.log(jnp.diag(jnp.linalg.cholesky(matrix.T * rows @ matrix))).sum()
-
-        matrix = design.toarray()
-        if np.linalg.matrix_rank(matrix / np.maximum(abs(matrix).max(0), 1e-300)) < design.width:
-            raise ValueError(
-                "Jeffreys' prior does not exist when columns are collinear. Remove one, or use Normal."
-            )
-        data = (
-            matrix,
-            0.0 if offset is None else offset,
-            1.0 if sample.weights is None else sample.weights,
-            list(sample.columns.values()),
-        )
-        return FunctionLikelihood(
-            Program(half_log_determinant, self.layout.size, Dataset(data), "Jeffreys' prior")
         )
 
     def rebuilt(self, problem: Problem) -> Problem:

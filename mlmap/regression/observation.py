@@ -115,7 +115,7 @@ class Observation:
         if family.log_cdf and family.log_sf:
             tails = [family.call(f, used, at) for f in (family.log_cdf, family.log_sf)]
         else:
-            tails = integration.log_tails(self._density(used), at, support, self.terms)
+            tails = [*integration.log_tails(self._density(used), at, support, self.terms)]
         beyond = jnp.where(under == np.array([True, False]), -jnp.inf, 0.0)
         if support.atom:
             zero = self._density(values)(jnp.zeros(()))
@@ -129,7 +129,7 @@ class Observation:
         result = self._density(values)(y)
         if self.is_plain:
             return result
-        limits = {key: values[key] for key in ("low", "high") if key in values}
+        limits: dict[str, Any] = {key: values[key] for key in ("low", "high") if key in values}
         if side is not None:
             limits["y"] = jnp.where(side == 0, jnp.inf, y - (self._support.discrete & (side > 0)))
         # All limits go through one copy of the tails, which may be long to compile.

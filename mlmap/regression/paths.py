@@ -103,7 +103,8 @@ class Path:
         return self[self._chosen(1.0)]
 
     def __repr__(self) -> str:
-        return f"<mlmap.Path: {len(self)} strengths from {self.strengths[0]:.4g} to {self.strengths[-1]:.4g}>"
+        first, last = self.strengths[[0, -1]]
+        return f"<mlmap.Path: {len(self)} strengths from {first:.4g} to {last:.4g}>"
 
 
 def path(
@@ -213,7 +214,7 @@ def _grid(model: Model, assignment: Assignment, strengths: Any) -> tuple[Array, 
         ).max() * (1 + 1e-6)
         bottom = top * (1e-2 if problem.layout.size >= model.sample.table.n_rows else 1e-4)
     else:
-        pull = sum(prior.curvature(start).diagonal() for prior in unit.priors)
+        pull: Any = sum(prior.curvature(start).diagonal() for prior in unit.priors)
         ratios = abs(problem.likelihood.curvature(start).diagonal()[pull > 0]) / pull[pull > 0]
         top, bottom = 1e2 * ratios.max(), 1e-5 * np.median(ratios[ratios > 0])
     return np.geomspace(top or 1.0, bottom or 1e-4, int(strengths)), start
@@ -223,7 +224,7 @@ def _folds(model: Model, cv: Any, seed: int) -> Array:
     table = model.sample.table
     if not isinstance(cv, numbers.Integral):
         folds = pd.factorize(table.column(cv, "cv"))[0]
-    elif 2 <= cv <= table.n_rows:
+    elif 2 <= int(cv) <= table.n_rows:
         # Dealt out in order of the response, so that each fold gets its share of rare events.
         shuffled, folds = (
             generator(seed).permutation(table.n_rows),

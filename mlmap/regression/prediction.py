@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from mlmap.errors import warn
 from mlmap.families.links import LINKS
@@ -14,12 +13,12 @@ from mlmap.inference import wald
 from mlmap.inference.record import Errors, Record
 from mlmap.inference.verdict import FAILURES
 from mlmap.objective.base import Array
-from mlmap.objective.data import is_frame
 from mlmap.regression.fitted import Fitted
 from mlmap.regression.observation import Observation
 from mlmap.regression.sample import offset_of, row_columns
+from mlmap.regression.sources import source_of
 from mlmap.regression.specification import Specification
-from mlmap.regression.table import MatrixColumns, Source, Table
+from mlmap.regression.table import Table
 
 _HERMITE = np.polynomial.hermite_e.hermegauss(9)
 
@@ -76,35 +75,7 @@ def _read_by_mean(spec: Specification) -> list[str]:
     return [key for key, read in zip(extra + keys, kernel.graph.read[kernel.n_slots + 1 :]) if read]
 
 
-def source_of(data: Any, by_name: bool, argument: str, n_rows: int | None = None) -> Source:
-    """Return the columns of a frame, a dict or, for a model fitted to one, a matrix."""
-    named = (
-        is_frame(data)
-        or isinstance(data, Mapping)
-        or getattr(getattr(data, "dtype", None), "names", None)
-    )
-    if n_rows is not None:  # the input of a mean function, which may be anything
-        source = Source(data if named else {}, argument)
-        source.length = n_rows
-        source.index = data.index if isinstance(data, pd.Series) else source.index
-    elif by_name and isinstance(data, pd.Series):
-        source = Source(data.to_frame().T.infer_objects(), argument)  # one row of a frame
-    elif by_name and not named:
-        raise TypeError(
-            f"{argument} must be a data frame or a dict of columns, to be matched by name."
-        )
-    elif by_name:
-        source = Source(data, argument)
-    else:
-        source = Source(MatrixColumns(data), argument)
-        source.index = data.index if isinstance(data, pd.Series | pd.DataFrame) else None
-        source.length = source.columns.matrix.shape[0]  # type: ignore[attr-defined]
-    return source
-
-
-def fitted_on(
-    spec: Specification, values: Array, table: Table, curve: Callable[[Table], Any] | None
-) -> Fitted:
+def fitted_on(spec: Specification, values: Array, table: Table, curve: Any) -> Fitted:
     """Return the model on the rows of `table`."""
     built = {name: recipe.build(table) for name, recipe in spec.recipes.items()}
     return Fitted(
@@ -113,8 +84,8 @@ def fitted_on(
         built,
         row_columns(spec, table),
         offset_of(spec, table),
-        curve and curve(table),
-    )  # type: ignore[arg-type]
+        curve,
+    )
 
 
 def means(fitted: Fitted, record: Record, errors: Callable[[], Errors] | None) -> Array:
@@ -188,7 +159,7 @@ def prediction_limits(fitted: Fitted, errors: Errors, level: float, nobs: float)
     parts = [fitted.distribution(node * np.where(usable, error, 0.0)) for node in _HERMITE[0]]
     shares = _HERMITE[1] / _HERMITE[1].sum()
 
-    def cdf(y: Array) -> Array:
+    def cdf(y: Array) -> Any:
         return sum(share * part.cdf(y) for share, part in zip(shares, parts))
 
     limits = []

@@ -15,7 +15,8 @@ from mlmap.objective.design import Codes, Columns, Dense, Design, Ones, Piece, S
 from mlmap.regression.expressions import expression
 from mlmap.regression.factors import Encoded, Factor
 from mlmap.regression.parsing import Term, codings
-from mlmap.regression.table import MATRIX, Table
+from mlmap.regression.sources import MATRIX
+from mlmap.regression.table import Table
 
 INTERCEPT = "Intercept"
 MAX_COLUMNS = 2_000_000
@@ -117,7 +118,8 @@ class Recipe:
 
 def _multiply(parts: list[Encoded], first: int, dense: list[Any], coded: list[Any]) -> None:
     """Add the products of the parts' columns, in which the first part varies fastest."""
-    codes, width, places, numeric, stride = None, 1, np.zeros(1, int), [(None, first)], 1
+    codes, width, places, stride = None, 1, np.zeros(1, int), 1
+    numeric: list[tuple[Any, int]] = [(None, first)]
     for labels, columns, part_codes in parts:
         if columns is not None:
             numeric = [
@@ -147,10 +149,10 @@ def _refuse_if_huge(title: str, parts: list[Encoded], before: int, n_rows: int) 
     width, crossed = math.prod(sizes), sum(size > 1 for size in sizes) > 1
     if before + width > MAX_COLUMNS or (crossed and width > max(MAX_EMPTY_CROSS, n_rows)):
         raise ValueError(
-            f"The term {title} would make {width:,} columns ({' × '.join(f'{s:,}' for s in sizes)}). "
-            f"The limit is {MAX_COLUMNS:,} in all, and for an interaction the larger of "
-            f"{MAX_EMPTY_CROSS:,} and the number of rows. If these are identifiers, leave one out, "
-            "or make one column of the pairs that occur."
+            f"The term {title} would make {width:,} columns "
+            f"({' × '.join(f'{s:,}' for s in sizes)}). The limit is {MAX_COLUMNS:,} in all, and "
+            f"for an interaction the larger of {MAX_EMPTY_CROSS:,} and the number of rows. If "
+            "these are identifiers, leave one out, or make one column of the pairs that occur."
         )
 
 
@@ -175,6 +177,7 @@ def _unique(names: list[str], intercept: bool) -> list[str]:
     if len(set(names)) < len(names):
         repeated = [name for name, count in Counter(names).items() if count > 1]
         raise ValueError(
-            f"Two coefficients would both be called {listing(repeated)}. Rename a column or a level."
+            f"Two coefficients would both be called {listing(repeated)}. Rename a column or a "
+            "level."
         )
     return names

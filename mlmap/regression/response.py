@@ -95,8 +95,8 @@ def as_successes(y: Array, trials: Array, name: str, table: Table) -> Array:
     if (y > trials).any():
         row = int(np.argmax(y > trials))
         raise ValueError(
-            f"The response {name} counts successes, but row {table.place(row)} has {y[row]:g} out of "
-            f"{trials[row]:g} trials. Pass the number of trials in trials=."
+            f"The response {name} counts successes, but row {table.place(row)} has {y[row]:g} out "
+            f"of {trials[row]:g} trials. Pass the number of trials in trials=."
         )
     return y
 

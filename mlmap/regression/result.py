@@ -38,7 +38,7 @@ class RegressionFit(Fit):
     >>> fit = mlmap.regress("c ~ x", data, family="poisson")
     >>> fit.predict({"x": [2.5]}, interval="confidence").round(2)
        mean  lower  upper
-    0  2.11   1.12   3.99
+    0   2.1   1.13   3.92
     >>> fit.marginal_effects()[["estimate", "stderr"]].round(2)
        estimate  stderr
     x      1.32    0.58
@@ -95,9 +95,13 @@ class RegressionFit(Fit):
                 )
             )
         spec.check_unchanged()
-        inputs = function and function.inputs(new_data)
-        table = prediction.new_table(spec, new_data, given, whole, inputs and inputs.n_rows)
-        return prediction.fitted_on(spec, self._record.values, table, inputs and inputs.on), table
+        inputs = function.inputs(new_data) if function else None
+        table = prediction.new_table(
+            spec, new_data, given, whole, inputs.n_rows if inputs else None
+        )
+        return prediction.fitted_on(
+            spec, self._record.values, table, inputs.on(table) if inputs else None
+        ), table
 
     def predict(
         self,

@@ -16,8 +16,9 @@ from mlmap.regression.expressions import Expression, Marked
 from mlmap.regression.observation import Observation
 from mlmap.regression.parsing import parse
 from mlmap.regression.recipes import Recipe
+from mlmap.regression.sources import Source
 from mlmap.regression.specification import Keywords, Specification, family_of
-from mlmap.regression.table import Source, Table
+from mlmap.regression.table import Table
 
 _MAX_COUNT_LIMIT = 2**14
 _LIMITS = [key for argument in ("censor", "truncate") for key in response.limit_keys(argument)]
@@ -67,12 +68,8 @@ class Reader:
             if isinstance(y, str)
             else str(getattr(y, "name", None) or "y")
         )
-        variables = [
-            v
-            for source in (*filter(None, [formula]), *self.recipes.values())
-            for v in source.variables
-        ]
-        self.variables = list(dict.fromkeys(variables))
+        variables = [name for recipe in self.recipes.values() for name in recipe.variables]
+        self.variables = list(dict.fromkeys([*getattr(formula, "variables", ()), *variables]))
 
     def gather(self, source: Source, **more: Any) -> Table:
         """Return the table of rows to fit: those with weight, and with no missing value."""
@@ -225,7 +222,8 @@ def _structure(spec: Specification, columns: dict[str, Array]) -> Observation:
         largest = limits[np.isfinite(limits)].max(initial=0)
         if largest >= _MAX_COUNT_LIMIT:
             raise ValueError(
-                f"A count can be censored or truncated only below {_MAX_COUNT_LIMIT:,}, not at {largest:,.0f}."
+                f"A count can be censored or truncated only below {_MAX_COUNT_LIMIT:,}, not at "
+                f"{largest:,.0f}."
             )
         terms = max(32, 2 ** int(largest).bit_length())
     return replace(

@@ -23,13 +23,7 @@ class SolvedRegression(Solved):
     def __init__(self, problem: Problem, outcome: Outcome, model: Model) -> None:
         super().__init__(problem, outcome, model.rows)
         self.model, self.spec, self.values = model, model.spec, self.layout.values(self.x)
-        observation = self.spec.observation
-        self.is_least_squares = (
-            observation.family is gaussian
-            and observation.shared == ["sigma"]
-            and observation.is_plain
-            and not problem.has_prior
-        )
+        self.is_least_squares = model.is_least_squares
 
     @cached_property
     def fitted(self) -> Fitted:

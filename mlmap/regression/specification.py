@@ -98,7 +98,7 @@ class Specification:
     link: str  # as the user knows it
     response: str
     levels: list[Any] | None
-    # For each per-row keyword that was given: its column's name, its one value, or None if an array.
+    # For each per-row keyword given: its column's name, its one value, or None for an array.
     sources: dict[str, Any]
     supports: list[str]  # those that the training responses allow
     reach: int  # how many terms a sum over counts needs
@@ -157,8 +157,8 @@ class Specification:
         if self.support is None:
             raise ValueError(
                 f"{purpose} needs to sum or integrate the family's density, which does not add up "
-                "to 1 on any usual support. Include its constants, and pass support= to mlmap.Family "
-                "(for predictions, mean= is enough)."
+                "to 1 on any usual support. Include its constants, and pass support= to "
+                "mlmap.Family (for predictions, mean= is enough)."
             )
         return self.support
 
@@ -181,5 +181,6 @@ class Specification:
             return None
         observation["family"] = family_of(given, data["link"], len(data["levels"] or ()))
         recipes = {name: Recipe(**recipe) for name, recipe in data["recipes"].items()}
-        spec = cls(**data | {"observation": Observation(**observation), "recipes": recipes})
+        data |= {"observation": Observation(**observation), "recipes": recipes}
+        spec = cls(**data)
         return spec if list(spec.family.links.items()) == list(parameters.items()) else None

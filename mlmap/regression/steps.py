@@ -17,13 +17,12 @@ from mlmap.priors.terms import with_priors
 from mlmap.regression.expressions import expression
 from mlmap.regression.model import Model
 from mlmap.regression.parsing import parse
-from mlmap.regression.prediction import source_of
 from mlmap.regression.recipes import Recipe
 from mlmap.regression.result import RegressionFit
 from mlmap.regression.sample import Reader
 from mlmap.regression.solved import SolvedRegression
+from mlmap.regression.sources import Source, source_of
 from mlmap.regression.specification import Keywords
-from mlmap.regression.table import Source
 
 
 def opened(

@@ -1,9 +1,8 @@
 """The rows of a regression: its columns gathered, checked, and cut by one mask."""
 
-import difflib
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -16,89 +15,14 @@ from mlmap.objective.base import Array
 from mlmap.objective.data import (
     NoRows,
     as_column,
-    columns_of,
-    is_frame,
     is_numeric,
     require_same_index,
 )
 from mlmap.objective.devices import is_resident, rows_of
 from mlmap.objective.workers import map_blocks, row_slices
+from mlmap.regression.sources import MATRIX, MatrixColumns, Source
 
-MATRIX = "X"
 COPY_CELLS = 2**20
-
-
-class MatrixColumns(Mapping[str, Any]):
-    """A dense or sparse matrix as a source of columns: all of it as X, or one as x0, x1, ..."""
-
-    def __init__(self, matrix: Any) -> None:
-        if sparse.issparse(matrix):
-            matrix = sparse.csr_array(matrix)
-        else:
-            matrix = matrix if is_resident(matrix) and matrix.ndim == 2 else as_column(matrix)
-            if not is_numeric(matrix) or matrix.ndim not in (1, 2):
-                raise ValueError(
-                    "X must be a matrix of numbers, one row for each response. For text or "
-                    "categories, pass a data frame."
-                )
-        self.matrix = matrix[:, None] if matrix.ndim == 1 else matrix
-
-    def __getitem__(self, name: str) -> Any:
-        if name == MATRIX:
-            return self.matrix
-        if name not in list(self):
-            raise KeyError(name)
-        column = self.matrix[:, [int(name[1:])]]
-        return (column.toarray() if sparse.issparse(column) else column).ravel()
-
-    def __iter__(self) -> Iterator[str]:
-        return (f"x{j}" for j in range(self.matrix.shape[1]))
-
-    def __len__(self) -> int:
-        return int(self.matrix.shape[1])
-
-
-class Source:
-    """Where a regression's columns come from."""
-
-    def __init__(self, data: Any, argument: str = "data") -> None:
-        self.argument = argument
-        self.index = data.index if isinstance(data, pd.DataFrame | pd.Series) else None
-        if isinstance(data, pd.DataFrame):
-            data = data.copy(deep=False)  # so that sorting the frame later moves no cluster ids
-        self.columns = columns_of(data, argument)
-        self.names = (
-            {} if isinstance(data, MatrixColumns) else {str(name): name for name in self.columns}
-        )
-        self.length = data.shape[0] if is_frame(data) else None
-
-    def __getitem__(self, name: str) -> Any:
-        try:
-            return self.columns[self.names.get(name, name)]
-        except KeyError:
-            names = [str(name) for name in self.columns]
-        awkward = [n for n in names if name in n and not n.isidentifier()]
-        close = awkward or difflib.get_close_matches(name, names, 1)
-        hint = f"Did you mean `{close[0]}`?" if close else f"It has {listing(names, 20)}."
-        hint += " In a formula, such a name needs backticks." * bool(awkward)
-        raise ValueError(f"{self.argument} has no column {name!r}. {hint}")
-
-    def __contains__(self, name: str) -> bool:
-        return name in self.names
-
-
-class Subset(Source):
-    """Some rows of a source. `cache` holds columns of the whole that are already arrays."""
-
-    def __init__(self, whole: Source, rows: Any, cache: dict[str, Any]) -> None:
-        self.whole, self.rows, self.cache = whole, rows, cache
-        self.argument, self.columns, self.names = whole.argument, whole.columns, whole.names
-        self.index, self.length = None if whole.index is None else whole.index[rows], None
-
-    def __getitem__(self, name: str) -> Any:
-        if name not in self.cache:
-            self.cache[name] = as_column(self.whole[name])
-        return self.cache[name][self.rows]
 
 
 class Dropped(NamedTuple):
@@ -198,7 +122,7 @@ class Table:
         require_same_index({"data": self.index, argument: given})
         return values if len(values) == self.n_rows else values[self.kept]
 
-    def place(self, row: int) -> int:
+    def place(self, row: Any) -> int:
         """Return where a kept row stood in the data."""
         return int(row if self.kept is None else self.kept[row])
 
@@ -278,7 +202,7 @@ class Table:
         if not is_numeric(column):
             raise ValueError(f"{name} must hold numbers, not text, categories or dates.")
         column = np.atleast_1d(np.asarray(column, float))
-        bad = np.flatnonzero(~valid(column)) if valid else ()
+        bad = np.flatnonzero(~valid(column)) if valid else np.zeros(0, int)
         if len(bad):
             raise ValueError(
                 f"{name} must be {needs}, but row {self.place(bad[0])} has {column[bad[0]]:g}."

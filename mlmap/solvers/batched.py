@@ -37,6 +37,11 @@ class Members(NamedTuple):
     stacked: Sequence[bool]
     start: Array
 
+    @property
+    def axes(self) -> Any:
+        """The block's axes of members, for ``vmap``."""
+        return Block(None, [0 if stacked else None for stacked in self.stacked], 0)
+
 
 class State(NamedTuple):
     """One member's search. `trial` is where it is evaluated next."""
@@ -80,7 +85,9 @@ def _advance(graphs: Sequence[Graph], state: State, blocks: Sequence[Block]) -> 
     values, vectors = jnp.linalg.eigh(hessian / scale / scale[:, None])
     slopes, convex = gradient / scale @ vectors, values[0] > 0
     opening = jnp.where(
-        convex, *(first_radius(x, scale, slopes, bold, jnp) for bold in (True, False))
+        convex,
+        first_radius(x, scale, slopes, True, jnp),
+        first_radius(x, scale, slopes, False, jnp),
     )
     length = jnp.linalg.norm(step * filled(state.peak, state.x, jnp))
     radius = jnp.where(first, opening, resized(state.radius, length, ratio, jnp))
@@ -109,10 +116,10 @@ def solve_many(
 ) -> tuple[Array, Array, Array, Array]:
     """Return each member's optimum, its value, its covariance root, and whether these are sure."""
     graphs, others = [members.graph, *(graph for graph, _ in priors)], [b for _, b in priors]
-    axes = Block(None, [0 if stacked else None for stacked in members.stacked], 0, None)
     key = (*(graph.key for graph in graphs), tuple(members.stacked), _advance)
     step = compiled(
-        key, jax.vmap(lambda s, b, others: _advance(graphs, s, [b, *others]), (0, axes, None))
+        key,
+        jax.vmap(lambda s, b, others: _advance(graphs, s, [b, *others]), (0, members.axes, None)),
     )
 
     def run(state: State, block: Block) -> State:

@@ -38,7 +38,7 @@ def proximal_newton(
 
     Newton's method runs on a working set, and all coordinates are looked at only to revise it.
     """
-    solved, joining = False, _JOINING
+    solved = False
     for _ in range(_MAX_STEPS):
         active = (point.x != lasso.centre) | (lasso.strength == 0)
         pull = np.where(active, 0.0, abs(point.gradient) / np.where(active, 1.0, lasso.strength))
@@ -46,17 +46,17 @@ def proximal_newton(
         if solved and not entering:
             return point, True
         # The strongest pulls join, with those about to, so that the set seldom needs revising.
-        joining = min(max(joining, active.sum()), np.count_nonzero(pull > 0.85))
+        joining = int(min(max(_JOINING, active.sum()), np.count_nonzero(pull > 0.85)))
         working = np.union1d(np.flatnonzero(active), np.argsort(-pull)[:joining])
         part, x = (
             Lasso(lasso.strength[working], lasso.centre[working], lasso.constant),
             point.x.copy(),
         )
-        rough = entering > max(joining // 2, 0) and len(working) < len(x) and not solved
+        rough = entering > joining // 2 and len(working) < len(x) and not solved
         inner = objective.restricted(x, working) if len(working) < len(x) else objective
         start = Point(x[working], point.value, point.gradient[working])
         found, gain = _newton(inner, part, start, 0.1 * unit if rough else CLOSE * unit, progress)
-        x[working], solved, joining = found.x, not rough, _JOINING
+        x[working], solved = found.x, not rough
         point = objective.slope(x) if len(working) < len(x) else found
         if not gain < (np.inf if rough else 1e-8 * unit):
             break

@@ -97,7 +97,7 @@ def _by_subsample(
         return x, None
     if point.hessian is not None and (whitener := whiten(point.hessian)) is None:
         return seed.x, None
-    # On all rows, stop where no estimate is further than about 1e-5 standard errors from its optimum.
+    # On all rows, stop with each estimate within about 1e-5 standard errors of its optimum.
     exact = np.clip(1e-17 * objective.size**2 * abs(point.value), EXACT, 1e-7)
     enough = exact if thinning == 1 else _sampling_noise(objective, thinning)
     witness, minimum = quasi_newton(objective, point, whitener, enough, progress, 25)

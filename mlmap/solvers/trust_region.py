@@ -133,9 +133,11 @@ def _search(
         ratio = (point.value - trial.value) / promised if trial.finite else -np.inf
         # Near the optimum the value is all rounding, so the slope, with more digits, judges.
         near = max(decrement, trial.value - point.value) < max(0.1 * unit, 10 * rounding)
+        erratic = newton and trial.finite and decrement < 1e-6 * unit and abs(ratio - 1) > 0.9
+        is_noise = erratic or (promised < rounding and (newton or decrement < _FADED * unit))
         if newton and near and trial.finite and model.decrement(trial.gradient) < 0.5 * decrement:
             ratio = 1.0
-        elif (promised < rounding and (newton or decrement < _FADED * unit)) or (newton and trial.finite and decrement < 1e-6 * unit and abs(ratio - 1) > 0.9):
+        elif is_noise:
             return None, radius, False
         elif ratio < 0.75 and trial.finite and not objective.costly_curvature:
             trial = _corrected(objective, model, step, trial)

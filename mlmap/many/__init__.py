@@ -1,0 +1,1 @@
+"""Fit one likelihood to many data sets."""

@@ -1,0 +1,115 @@
+"""`fit_many`: members that are alike are solved together, and the rest one by one."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mlmap import batching
+from mlmap.fitting import fitted
+from mlmap.inference.batch import Batch, Stack
+from mlmap.inference.problem import Options, Problem
+from mlmap.inference.result import Fit
+from mlmap.many.datasets import One, alike, split, stacked
+from mlmap.objective.base import Array
+from mlmap.objective.function import FunctionLikelihood
+from mlmap.objective.parameters import Layout
+from mlmap.objective.program import Program
+from mlmap.objective.team import Team
+from mlmap.priors.terms import depends_on_rows, with_priors
+from mlmap.priors.user import assigned, with_log_prior
+from mlmap.reading import likelihood_of
+from mlmap.solvers.progress import Progress
+
+
+def fit_many(
+    log_likelihood: Callable[[Any, Any], Any],
+    init: Any,
+    data: Any,
+    *,
+    by: Any = None,
+    log_prior: Any = None,
+    weights: Any = None,
+    nobs: float | None = None,
+    solver: Any = None,
+    starts: int = 1,
+    seed: int = 0,
+    device: Any = None,
+    on_failure: str = "return",
+    progress: bool | None = None,
+) -> Batch:
+    """Fit one model to many data sets at once, each with its own verdict and errors.
+
+    A member that fails, or has bad data, gets its own status and spoils no other. The batch then
+    warns once, and never raises.
+
+    Parameters
+    ----------
+    log_likelihood, init
+        As in `fit`, for one data set.
+    data : pytree, list or frame
+        Arrays whose first axis counts the data sets; a list of data sets of any lengths; or, with
+        `by`, one table of all the rows.
+    by : str, list of str or array_like, optional
+        The column or columns, or the labels, that say which data set each row belongs to.
+    weights : str or array_like, optional
+        Frequency weights: a column's name, or values laid out as the data is.
+    log_prior, nobs, solver, starts, seed, device, on_failure, progress
+        As in `fit`. With a solver, several starts or an L1 prior, members are fitted one by one.
+
+    Returns
+    -------
+    Batch
+
+    Examples
+    --------
+    >>> import jax.numpy as jnp, mlmap
+    >>> waits = [[1.0, 3.0], [0.5, 0.25, 0.75]]
+    >>> batch = mlmap.fit_many(lambda rate, y: jnp.log(rate) - rate * y, mlmap.positive(1.0), waits)
+    >>> batch.params.round(6), batch.status.tolist()
+    (array([0.5, 2. ]), ['converged', 'converged'])
+    """
+    options, layout = Options(solver, starts, seed, device, on_failure, progress), Layout.of(init)
+    groups, sets = split(data, by, weights)
+    if not sets:
+        raise ValueError("data holds no data sets.")
+    stack, optima = Stack(layout, len(sets)), np.tile(layout.start, (len(sets), 1))
+    quiet, assignment = replace(options, progress=False), assigned(log_prior, layout)
+
+    def single(i: int, start: Array | None = None) -> Fit:
+        one = sets[i]
+        return fitted(
+            log_likelihood, layout, one.data, log_prior, one.weights, nobs, quiet, Team(), start
+        )
+
+    def member(i: int) -> Fit:
+        fit, expected = batching.quietly(single, i, optima[i]), stack.log_posterior[i]
+        if isinstance(fit, Exception) or not np.isclose(fit.log_posterior, expected, 1e-11, 1e-10):
+            raise ValueError("The data or the function has changed since this batch was fitted.")
+        return fit
+
+    def traced(one: One) -> Program | None:
+        likelihood = batching.quietly(likelihood_of, log_likelihood, layout, one.data, None)
+        return None if isinstance(likelihood, Exception) else likelihood.program
+
+    def solve_together(places: Array, progress: Progress) -> None:
+        program = traced(max((sets[i] for i in places), key=lambda one: one.length))
+        if program is None:
+            return
+        program.warn_of_broadcasting()
+        problem = Problem(layout, FunctionLikelihood(program), layout.start)
+        problem = with_priors(with_log_prior(problem, log_prior), assignment)
+        if batching.can_batch(problem, options):
+            for chosen, members, rows in stacked(
+                [sets[i] for i in places], program, traced, layout.start
+            ):
+                optima[places[chosen]] = batching.run_batch(
+                    stack, places[chosen], members, problem, options, progress, nobs or rows
+                )
+
+    with Progress(progress, total=len(sets)) as bar:
+        if not depends_on_rows(log_prior, assignment):
+            for places in alike(sets):
+                solve_together(places, bar)
+        return batching.completed(Batch(stack, groups, member, []), single, bar)

@@ -1,0 +1,48 @@
+"""Jeffreys' prior on a regression's coefficients: Firth's bias reduction."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mlmap.objective.base import Objective
+from mlmap.objective.data import Dataset
+from mlmap.objective.function import FunctionLikelihood
+from mlmap.objective.linear import Predictor
+from mlmap.objective.program import Program
+from mlmap.regression.observation import Observation
+from mlmap.regression.sample import Sample
+from mlmap.solvers.strategy import WIDE
+
+
+def jeffreys(sample: Sample, predictor: Predictor, size: int) -> Objective:
+    """Return minus half the log-determinant of the coefficients' expected information."""
+    observation, (design, _, offset) = sample.spec.observation, predictor
+    simple = observation.is_plain and len(observation.predicted) == 1
+    if not (simple and observation.family.linear_score and 0 < design.width <= WIDE):
+        raise ValueError(
+            f"Jeffreys' prior needs one linear predictor of at most {WIDE} coefficients, in an "
+            "exponential family without censoring or truncation. Try Normal or StudentT."
+        )
+    matrix = design.toarray()
+    if np.linalg.matrix_rank(matrix / np.maximum(abs(matrix).max(0), 1e-300)) < design.width:
+        raise ValueError("Jeffreys' prior does not exist for collinear columns. Remove one.")
+    density, mean = map(observation.kernel, (Observation.log_density, Observation.mean))
+
+    def information(line: Any, shared: Any, columns: Any) -> Any:
+        # The curvature is linear in y, so its expectation is its value at the mean.
+        y = mean.row([line, *shared], columns) * dict(zip(observation.columns, columns)).get(
+            "trials", 1.0
+        )
+        return -jax.grad(jax.grad(lambda t: density.row([t, *shared], [y, *columns[1:]])))(line)
+
+    def half_log_determinant(x: Any, data: Any) -> Any:
+        matrix, offset, weights, columns = data
+        lines = matrix @ x[: design.width] + offset
+        rows = weights * jax.vmap(information, (0, None, 0))(lines, x[design.width :], columns)
+        return jnp.log(jnp.diag(jnp.linalg.cholesky(matrix.T * rows @ matrix))).sum()
+
+    weights = 1.0 if sample.weights is None else sample.weights
+    data = Dataset((matrix, 0.0 if offset is None else offset, weights, [*sample.columns.values()]))
+    return FunctionLikelihood(Program(half_log_determinant, size, data, "Jeffreys' prior"))
