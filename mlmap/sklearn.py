@@ -8,8 +8,8 @@ import numpy as np
 from mlmap.errors import FitError, warn
 from mlmap.inference.record import Record
 from mlmap.inference.verdict import FAILURES
-from mlmap.priors import Normal
 from mlmap.objective.base import Array
+from mlmap.priors import Normal
 from mlmap.regression.interface import regress
 
 try:
@@ -32,7 +32,9 @@ def _shrink_along_ridge(record: Record, slopes: Array) -> None:
     """Move to the equally good estimate whose `slopes` are least, as scikit-learn's own are."""
     if record.null.size:
         ridge = record.null / np.linalg.norm(record.null, axis=0)
-        record.values = record.values - ridge @ np.linalg.lstsq(ridge[slopes], record.values[slopes])[0]
+        record.values = (
+            record.values - ridge @ np.linalg.lstsq(ridge[slopes], record.values[slopes])[0]
+        )
 
 
 class _Estimator(BaseEstimator):
@@ -50,7 +52,11 @@ class _Estimator(BaseEstimator):
     def _fit(self, X: Any, y: Any, family: Any, sample_weight: Any) -> Array:
         """Fit, and return a row of coefficients for each predictor, the intercept first."""
         weights = None if sample_weight is None else _check_sample_weight(sample_weight, X)
-        keywords: dict[str, Any] = {"link": self.link, "fixed": self.fixed, "intercept": self.fit_intercept}
+        keywords: dict[str, Any] = {
+            "link": self.link,
+            "fixed": self.fixed,
+            "intercept": self.fit_intercept,
+        }
         fit = partial(regress, X, y, family, weights=weights, progress=False, **keywords)
         self.fit_ = fit(prior=self.prior, on_failure="return")
         has_intercept = self.fit_.coef.index[0].endswith("Intercept")

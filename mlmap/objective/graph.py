@@ -179,6 +179,7 @@ def flatten(jaxpr: Any) -> tuple[Graph, list[Any]]:
 
     graph.arguments.extend(new(var.aval) for var in getattr(jaxpr, "jaxpr", jaxpr).invars)
     graph.outputs.extend(inline(jaxpr, graph.arguments))
+    del inline  # its cycle would keep JAX's float64 form of a captured array alive
     return graph.pruned(), constants
 
 

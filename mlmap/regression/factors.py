@@ -195,5 +195,6 @@ def _warn_if_misspelt(name: str, levels: list[Any]) -> None:
         if twin != level:
             return warn(
                 f"{name} has the levels {twin!r} and {level!r}, which differ only in spacing, form "
-                f"or case, and are kept apart. Clean the column, or write C({name}) if that is meant."
+                f"or case, and are kept apart. Clean the column, or write C({name}) if that is "
+                "meant."
             )
