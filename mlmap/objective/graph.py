@@ -179,8 +179,9 @@ def flatten(jaxpr: Any) -> tuple[Graph, list[Any]]:
 
     graph.arguments.extend(new(var.aval) for var in getattr(jaxpr, "jaxpr", jaxpr).invars)
     graph.outputs.extend(inline(jaxpr, graph.arguments))
-    del inline  # its cycle would keep JAX's float64 form of a captured array alive
-    return graph.pruned(), constants
+    captured = constants.copy()
+    constants.clear()  # `inline` is a cycle, and would keep JAX's float64 form of each array alive
+    return graph.pruned(), captured
 
 
 def trace(function: Callable[..., Any], *arguments: Any) -> tuple[Graph, list[Any]]:
