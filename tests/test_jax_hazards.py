@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -18,6 +19,7 @@ from numpy.testing import assert_allclose
 
 import mlmap
 from mlmap.objective import special
+from mlmap.objective.graph import compiled, trace
 
 Y = np.array([0.1, 0.2, 0.7])
 
@@ -210,3 +212,23 @@ def test_special_functions_match_scipy(exponents):
         assert_allclose(
             special.log(np.array([0, -1, np.inf, np.nan])), [-np.inf, np.nan, np.inf, np.nan]
         )
+
+
+def test_threads_take_turns_to_trace_a_derivative_rule():
+    entries = []
+
+    @jax.custom_jvp
+    def square(x):
+        return x**2
+
+    @square.defjvp
+    def slow_rule(primals, tangents):
+        entries.append(primals[0].shape)
+        time.sleep(0.2)  # so that both threads are inside it, if they can be
+        return primals[0] ** 2, 2 * primals[0] * tangents[0]
+
+    graph, _ = trace(square, np.float64(1))
+    slopes = [compiled(object(), jax.grad(lambda x: graph([], [x])[0])) for _ in range(2)]
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(lambda slope: float(slope(3.0)), slopes)) == [6.0, 6.0]
+    assert len(entries) == 1

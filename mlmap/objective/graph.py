@@ -27,6 +27,8 @@ _CACHE_SIZE = 256
 _LIBRARIES = (str(Path(jax.__file__).parent), str(Path(__file__).parents[1] / "objective"))
 _compiled: OrderedDict[Hashable, Callable[..., Any]] = OrderedDict()
 _lock = threading.Lock()
+# JAX traces a custom derivative rule at its first use, and fails if two threads are the first.
+_differentiating = threading.RLock()
 _truly_single: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
@@ -124,7 +126,7 @@ class Graph:
             return jnp.sum(self(constants, [x, *rest])[0])
 
         x, *rest = (self.avals[i] for i in self.arguments)
-        with jax.enable_x64(True):
+        with _differentiating, jax.enable_x64(True):
             jaxpr = jax.make_jaxpr(jax.grad(scalar))(
                 x, [self.avals[i] for i in self.captured], rest
             )
@@ -209,9 +211,14 @@ def trace(function: Callable[..., Any], *arguments: Any) -> tuple[Graph, list[An
 
 def compiled(key: Hashable, function: Callable[..., Any]) -> Callable[..., Any]:
     """Return `function` compiled in float64, or what was compiled earlier under an equal key."""
+
+    def traced(*args: Any) -> Any:
+        with _differentiating:
+            return function(*args)
+
     with _lock:
         if key not in _compiled:
-            _compiled[key] = in_float64(jax.jit(function))
+            _compiled[key] = in_float64(jax.jit(traced))
             if len(_compiled) > _CACHE_SIZE:
                 _compiled.popitem(last=False)
         _compiled.move_to_end(key)
