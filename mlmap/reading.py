@@ -52,7 +52,7 @@ class UserRows(NamedTuple):
                     f"{argument} is {given!r}, but data has only {listing(columns, 20)}."
                 )
             given = columns[given]
-        require_same_index({"data": self.likelihood.program.data.index, argument: given})
+        require_same_index({argument: given}, self.likelihood.program.data.index)
         values = as_column(given)
         if values.shape != (n_rows,):
             raise ValueError(

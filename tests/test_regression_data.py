@@ -369,3 +369,24 @@ def test_requests_that_cannot_fit_in_memory_are_refused():
     assert "Converged" in fit.summary()
     with pytest.raises(ValueError, match="20,000"):
         fit.cov()
+
+
+def test_an_index_can_be_given_as_a_column():
+    random = np.random.default_rng(0)
+    days = pd.date_range("2020-01-01", periods=600)
+    data = pd.DataFrame(random.normal(size=(600, 2)), days, ["x", "y"])
+
+    def results(day):
+        by_hand = mlmap.fit(
+            lambda m, d: -((d["y"] - m * d["t"]) ** 2), 0.0, {"t": day, "y": data.y}
+        )
+        return [
+            by_hand.stderr(cluster=day),
+            mlmap.regress("y ~ x", data).table(cluster=day)["stderr"],
+            mlmap.regress("y ~ x", data, weights=day).coef,
+            mlmap.regress("y ~ x", data, by=day).log_likelihood,
+            mlmap.regress(day, data.y).coef,
+        ]
+
+    for found, expected in zip(results(days.day), results(days.day.to_numpy())):
+        assert_allclose(found, expected, rtol=1e-12)

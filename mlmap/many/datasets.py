@@ -54,7 +54,7 @@ def split(data: Any, by: Any, weights: Any) -> tuple[pd.Index, list[One]]:
     places: Sequence[Any]
     if by is not None:
         keys = batching.keys_of(by, lambda name: _column(data, name))
-        require_same_index({"data": whole.index, **keys, "weights": weights})
+        require_same_index({**keys, "weights": weights}, whole.index)
         groups, places = batching.grouped(keys, max(lengths, default=0))
     elif len(lengths) == 1 and not is_frame(data):
         groups = pd.RangeIndex(max(lengths), name="group")

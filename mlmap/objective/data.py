@@ -125,10 +125,13 @@ def is_numeric(column: Any) -> bool:
     return isinstance(column, np.ndarray | jax.Array) and column.dtype.kind in "biuf"
 
 
-def require_same_index(named: Mapping[str, Any]) -> Any:
-    """Return the index that the pandas objects among `named` share, or raise if they differ."""
-    indexed = {k: v.index for k, v in named.items() if isinstance(v, pd.Series | pd.DataFrame)}
-    indexed = {k: v for k, v in named.items() if isinstance(v, pd.Index)} | indexed
+def require_same_index(named: Mapping[str, Any], known: Any = None, owner: str = "data") -> Any:
+    """Return the index that `owner` and the pandas objects among `named` share, or raise.
+
+    `known` is the owner's index. An index in `named`, such as ``dates.year``, is only values.
+    """
+    indexed = {owner: known} if isinstance(known, pd.Index) else {}
+    indexed |= {k: v.index for k, v in named.items() if isinstance(v, pd.Series | pd.DataFrame)}
     names = list(indexed)
     for name in names[1:]:
         index, first = indexed[name], indexed[names[0]]

@@ -112,7 +112,7 @@ class _Groups:
         self.reader, source, more = opened(formula, data, keywords, intercept, spare)
         whole = Table(source, self.reader.variables, more | self.reader.extras)
         keys = batching.keys_of(by, source.__getitem__)
-        require_same_index({"data": whole.index, **keys})
+        require_same_index(keys, whole.index)
         self.labels, self.rows = batching.grouped(keys, whole.n_rows)
         # Copies, because a member's fit may be asked for long after the user has moved on.
         self.source, self.cache = (
@@ -183,7 +183,7 @@ class _Columns:
         )
         self.reader, source, _ = opened(X, self.responses[0], keywords, intercept)
         whole = Table(source, self.reader.variables, {"y": self.responses[0]} | self.reader.extras)
-        require_same_index({"X": whole.index, "y": Y})
+        require_same_index({"y": Y}, whole.index, "X")
         self.source = Subset(
             source, slice(None), {name: column.copy() for name, column in whole.columns.items()}
         )

@@ -66,7 +66,7 @@ class Table:
             k: source[v] if isinstance(v, str) else v for k, v in extras.items() if v is not None
         }
         self.labels = {k: extras[k] if isinstance(extras[k], str) else k for k in given}
-        self.index = require_same_index({source.argument: source.index, **raw, **given})
+        self.index = require_same_index(raw | given, source.index, source.argument)
         # Levels that a user declared as categories are never suspected of being spoilt numbers.
         self.declared = {
             k
@@ -119,7 +119,7 @@ class Table:
             raise ValueError(
                 f"{argument} has shape {values.shape}, expected ({self.n_given},): one value a row."
             )
-        require_same_index({"data": self.index, argument: given})
+        require_same_index({argument: given}, self.index)
         return values if len(values) == self.n_rows else values[self.kept]
 
     def place(self, row: Any) -> int:
