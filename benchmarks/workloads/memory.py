@@ -30,11 +30,13 @@ def in_memory(n):
     start = time.perf_counter()
     fit = mlmap.regress(X, y, "bernoulli", progress=False)
     elapsed = time.perf_counter() - start
+    fitted = peak()
     fit.stderr()
-    extra = f"{(peak() - before) / 1e6:,.0f} MB of it for the fit"
-    return row(
-        f"logistic, {n:,} × 100", elapsed, f"{peak() / X.nbytes:.2f} times the data; {extra}"
+    note = (
+        f"{fitted / X.nbytes:.2f} times the data after the fit, {peak() / X.nbytes:.2f} after its "
+        f"errors; the two add {(peak() - before) / 1e6:,.0f} MB"
     )
+    return row(f"logistic, {n:,} × 100", elapsed, note)
 
 
 def streamed(n):
