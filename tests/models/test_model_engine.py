@@ -5,11 +5,11 @@ import numpy as np
 from numpy.testing import assert_allclose
 from scipy import sparse
 
-from mlmap.fitting import likelihood_of
 from mlmap.objective.design import Sparse
 from mlmap.objective.parameters import Layout
 from mlmap.objective.products import ProductObjective, Share
 from mlmap.objective.staging import evaluate
+from mlmap.reading import likelihood_of
 from mlmap.solvers.limited_memory import limited_memory
 from mlmap.solvers.progress import Progress
 
