@@ -151,6 +151,7 @@ def test_nothing_is_compiled_twice(compilations, random):
         )
         mlmap.fit(lambda m, y: -jnp.logaddexp(y - m, m - y), 0.0, y[: 33 + p])
 
+    jax.clear_caches()  # or what earlier tests left, and JAX has partly evicted, would decide
     round_of_fits(50, 2)
     assert compilations
     compilations.clear()
