@@ -1,5 +1,6 @@
-"""The exception and the warning that mlmap raises about a fit."""
+"""The exception and the warning that mlmap raises about a fit, and checks of arguments."""
 
+import numbers
 import sys
 import warnings
 from pathlib import Path
@@ -64,3 +65,10 @@ def choose(argument: str, value: Any, options: Any) -> Any:
     if not isinstance(value, str) or value not in options:
         raise ValueError(f"{argument} is {value!r}. Choose from {listing(map(repr, options), 30)}.")
     return value
+
+
+def whole(name: str, value: Any, least: int = 1) -> int:
+    """Return `value` if it is a whole number of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
+        raise ValueError(f"{name} is {value!r}, expected a whole number, {least} or more.")
+    return int(value)

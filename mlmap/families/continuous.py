@@ -7,7 +7,15 @@ import numpy as np
 from jax.scipy.special import log_ndtr
 
 from mlmap.families.family import Family
-from mlmap.objective.special import HALF_LOG_2PI, log, log1mexp, log1p, log_gamma, log_gamma_ratio
+from mlmap.objective.special import (
+    HALF_LOG_2PI,
+    log,
+    log1mexp,
+    log1p,
+    log_gamma,
+    log_normal,
+    log_student,
+)
 
 
 def _mean_and_sigma(y: Any) -> dict[str, Any]:
@@ -23,7 +31,7 @@ def _scaled_shape(weight: Any, shape: Any) -> dict[str, Any]:
 
 
 def _normal(y: Any, mean: Any, sigma: Any, log_sigma: Any) -> Any:
-    return -0.5 * ((y - mean) / sigma) ** 2 - log_sigma - HALF_LOG_2PI
+    return log_normal((y - mean) / sigma, log_sigma)
 
 
 gaussian = Family(
@@ -42,8 +50,7 @@ gaussian = Family(
 
 
 def _student(y: Any, mean: Any, sigma: Any, log_sigma: Any, df: Any) -> Any:
-    tail = (df + 1) / 2 * log1p(((y - mean) / sigma) ** 2 / df)
-    return log_gamma_ratio(df / 2, 0.5) - HALF_LOG_2PI - log_sigma - tail
+    return log_student((y - mean) / sigma, log_sigma, df)
 
 
 def _robust_start(y: Any) -> dict[str, Any]:

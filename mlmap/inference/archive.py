@@ -79,9 +79,8 @@ def _load(file: IO[bytes]) -> tuple[int, Any]:
     header = json.loads(archive.read(_HEADER))
     if header["format"] != FORMAT:
         raise ValueError("its header names another format")
-    return header["version"], _decode(header["content"], archive) if header[
-        "version"
-    ] <= VERSION else None
+    version = header["version"]
+    return version, _decode(header["content"], archive) if version <= VERSION else None
 
 
 def damaged(path: PathLike, error: Exception) -> ValueError:

@@ -1,11 +1,10 @@
 """Refit on rows, or clusters, drawn with replacement."""
 
-import numbers
 from typing import Any
 
 import numpy as np
 
-from mlmap.errors import warn
+from mlmap.errors import warn, whole
 from mlmap.inference.problem import Options, Problem
 from mlmap.inference.record import inestimable
 from mlmap.inference.sandwich import check_clusters, cluster_codes
@@ -19,8 +18,7 @@ from mlmap.solvers.progress import Progress
 
 def bootstrap(solved: Solved, draws: int, seed: int, cluster: Any, show: bool | None) -> Array:
     """Return the natural values of each refit, one a row, with NaN for what it left unknown."""
-    if not isinstance(draws, numbers.Integral) or draws < 2:
-        raise ValueError(f"draws is {draws!r}, expected a whole number of 2 or more.")
+    whole("draws", draws, 2)
     problem, layout = solved.problem, solved.layout
     likelihood, random = problem.likelihood, generator(seed)
     if likelihood.n_rows is None:

@@ -1,13 +1,12 @@
 """Everything that the engine needs to know about one fit."""
 
-import numbers
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from mlmap.errors import choose, listing
+from mlmap.errors import choose, listing, whole
 from mlmap.objective.base import Array, Likelihood, Objective, Sum
 from mlmap.objective.devices import requested
 from mlmap.objective.parameters import Layout
@@ -29,10 +28,8 @@ class Options:
     def __post_init__(self) -> None:
         if self.solver is not None and not isinstance(self.solver, SGD):
             object.__setattr__(self, "solver", sgd(self.solver))
-        for name, least in (("starts", 1), ("seed", 0)):
-            value = getattr(self, name)
-            if not isinstance(value, numbers.Integral) or value < least:
-                raise ValueError(f"{name} is {value!r}, expected a whole number, {least} or more.")
+        whole("starts", self.starts)
+        whole("seed", self.seed, 0)
         requested(self.device)
         choose("on_failure", self.on_failure, ("raise", "return"))
 

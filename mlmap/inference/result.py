@@ -146,8 +146,10 @@ class Fit:
         self, kind: str | None = None, *, cluster: Any = None, level: float = 0.95
     ) -> pd.DataFrame:
         """Return ``estimate stderr statistic p_value lower upper`` for each parameter."""
-        record, errors = self._record, self._errors(kind, cluster)
-        stderr = self._stderr(errors)
+        return self._table(self._errors(kind, cluster), level)
+
+    def _table(self, errors: Errors, level: float) -> pd.DataFrame:
+        record, stderr = self._record, self._stderr(errors)
         ends = wald.limits(record.values, stderr, wald.critical(level, errors.dof), record.bounds)
         return wald.table(record.names, record.values, stderr, errors.dof, ends)
 
@@ -345,11 +347,7 @@ class Fit:
             table = pd.DataFrame({"estimate": record.values}, record.names)
         else:
             errors = self._errors(kind, cluster)
-            stderr = self._stderr(errors)
-            ends = wald.limits(
-                record.values, stderr, wald.critical(level, errors.dof), record.bounds
-            )
-            table = wald.table(record.names, record.values, stderr, errors.dof, ends)
+            table = self._table(errors, level)
             # A test against zero says nothing about a value that cannot be zero.
             table.loc[
                 (record.bounds[0] >= 0) | (record.bounds[1] <= 0), ["statistic", "p_value"]

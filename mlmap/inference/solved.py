@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlmap.errors import choose
-from mlmap.inference import geometry, messages
+from mlmap.inference import geometry, messages, wald
 from mlmap.inference.problem import Problem
 from mlmap.inference.record import Errors, Record, inestimable
 from mlmap.inference.sandwich import by_cluster, by_row, square_root
@@ -139,9 +139,7 @@ class Solved:
 
     def profile_cut(self, level: float) -> float:
         """Return the fall in log-posterior at the ends of a profile interval."""
-        from scipy.special import ndtri
-
-        return float(ndtri((1 + level) / 2) ** 2 / 2)
+        return float(wald.critical(level) ** 2 / 2)
 
     def errors(self, kind: str | None = None, cluster: Any = None) -> Errors:
         """Return the covariance of the natural values."""

@@ -1,14 +1,13 @@
 """What the models share: settings, a verdict, checks on input, and saving."""
 
 import copy
-import numbers
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from mlmap.errors import FitError, listing
+from mlmap.errors import FitError, listing, whole
 from mlmap.inference import archive
 from mlmap.objective.base import Array
 from mlmap.objective.data import as_column, columns_of, is_frame, is_numeric
@@ -22,13 +21,6 @@ class NeedsCode(ValueError):
 def learnt(name: str, doc: str) -> Any:
     """Return a read-only property for something that fitting finds."""
     return property(lambda self: copy.deepcopy(self._fitted()[name]), doc=doc)
-
-
-def whole(name: str, value: Any, least: int = 1) -> int:
-    """Return `value` if it is a whole number of at least `least`."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
-        raise ValueError(f"{name} is {value!r}, expected a whole number, {least} or more.")
-    return int(value)
 
 
 class Model:

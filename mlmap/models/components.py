@@ -11,13 +11,13 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 
 from mlmap.families.family import Family
-from mlmap.families.links import LINKS
+from mlmap.families.links import LINKS, forms
 from mlmap.families.supports import SUPPORTS
 from mlmap.models.base import require_cells
 from mlmap.objective.base import Array, Likelihood
 from mlmap.objective.constraints import covariance, interval
 from mlmap.objective.parameters import Layout
-from mlmap.objective.special import HALF_LOG_2PI, log, log1p
+from mlmap.objective.special import HALF_LOG_2PI
 from mlmap.objective.staging import evaluate, staged
 
 Metric = Callable[[Array, Array], Array]
@@ -110,7 +110,7 @@ class Members:
         def one(cell: Any, y: Any) -> Any:
             values = dict(self.known)
             for name, value in cell.items():
-                values |= {name: value, f"log_{name}": log(value), f"log1m_{name}": log1p(-value)}
+                values |= forms(name, LINKS["identity"], value)
             return self.family.call(self.family.log_prob, values, y)
 
         cells = {name: params[name].reshape(-1, rows.shape[1]) for name in self.family.links}

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from scipy.special import logsumexp, softmax
 
-from mlmap.errors import choose, warn
+from mlmap.errors import choose, warn, whole
 from mlmap.fitting import fit
 from mlmap.inference.result import Fit
 from mlmap.models.annealing import Bridge, LogPartition, anneal
@@ -21,7 +21,6 @@ from mlmap.models.base import (
     column_names,
     require_cells,
     require_finite,
-    whole,
 )
 from mlmap.models.spaces import Euclidean, Grid
 from mlmap.objective.base import Array

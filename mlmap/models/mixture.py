@@ -11,13 +11,13 @@ import scipy.linalg
 from jax import lax
 from scipy.special import softmax
 
-from mlmap.errors import listing
+from mlmap.errors import listing, whole
 from mlmap.families.family import Family
 from mlmap.families.registry import CATEGORICAL, by_name, is_built_in
 from mlmap.fitting import fit
 from mlmap.inference.result import Fit
 from mlmap.inference.verdict import FAILURES
-from mlmap.models.base import Model, NeedsCode, as_matrix, column_names, require_finite, whole
+from mlmap.models.base import Model, NeedsCode, as_matrix, column_names, require_finite
 from mlmap.models.components import Members, Normals
 from mlmap.models.partitions import partitions
 from mlmap.objective.base import Array, Likelihood

@@ -9,8 +9,8 @@ import scipy.linalg
 from jax import lax
 from jax.scipy.linalg import cho_solve
 
-from mlmap.errors import listing, warn
-from mlmap.models.base import Model, as_matrix, column_names, learnt, require_finite, whole
+from mlmap.errors import listing, warn, whole
+from mlmap.models.base import Model, as_matrix, column_names, learnt, require_finite
 from mlmap.objective.base import Array
 from mlmap.objective.parameters import Layout
 from mlmap.objective.special import HALF_LOG_2PI

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import expit, logit
 
+from mlmap.errors import whole
 from mlmap.models import penalty
 from mlmap.models.annealing import Bridge
-from mlmap.models.base import whole
 from mlmap.models.energy import EnergyModel
 from mlmap.models.spaces import Grid
 from mlmap.objective.base import Array, Sum

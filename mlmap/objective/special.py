@@ -157,3 +157,14 @@ def _in_place_of(function: Any) -> Any:
 # argument, so it suits only a solver that can hand such a case on.
 LOG_RULES = {"log": _in_place_of(log), "log1p": _in_place_of(log1p)}
 RULES = LOG_RULES | {"lgamma": _in_place_of(log_gamma)}
+
+
+def log_normal(z: Any, log_scale: Any) -> Any:
+    """Return the normal log-density at `z` scales from the centre."""
+    return -0.5 * z**2 - log_scale - HALF_LOG_2PI
+
+
+def log_student(z: Any, log_scale: Any, df: Any) -> Any:
+    """Return Student's log-density at `z` scales from the centre."""
+    tail = (df + 1) / 2 * log1p(z**2 / df)
+    return log_gamma_ratio(df / 2, 0.5) - HALF_LOG_2PI - log_scale - tail

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import erfcx
 
-from mlmap.objective.special import HALF_LOG_2PI, log, log1p, log_gamma_ratio
+from mlmap.objective.special import log, log_normal, log_student
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,7 +131,7 @@ class Normal(Prior):
     @staticmethod
     def _smooth(value: Any, *settings: Any) -> Any:
         loc, scale = settings
-        return -0.5 * ((value - loc) / scale) ** 2 - log(scale) - HALF_LOG_2PI
+        return log_normal((value - loc) / scale, log(scale))
 
     def _settings(self) -> tuple[Any, ...]:
         return self.loc, self.scale
@@ -242,8 +242,7 @@ class StudentT(Prior):
     @staticmethod
     def _smooth(value: Any, *settings: Any) -> Any:
         df, loc, scale = settings
-        tail = (df + 1) / 2 * log1p(((value - loc) / scale) ** 2 / df)
-        return log_gamma_ratio(df / 2, 0.5) - HALF_LOG_2PI - log(scale) - tail
+        return log_student((value - loc) / scale, log(scale), df)
 
     def _settings(self) -> tuple[Any, ...]:
         return self.df, self.loc, self.scale

@@ -88,7 +88,7 @@ def regress_many(
                 dof = nobs - (model.layout.size - 1) if model.is_least_squares else np.inf
                 batching.run_batch(stack, places, stacked, problem, options, progress, nobs, dof)
         batch = RegressionBatch(stack, members.labels, member, members.dropped.notes())
-        batch._n_coef = sum(map(len, model.labels.values()))
+        batch._n_coef = model.n_coef
         return batching.completed(batch, single, progress)
 
 

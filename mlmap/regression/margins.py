@@ -63,7 +63,7 @@ def _changes(spec: Specification, table: Table) -> Iterator[tuple[str, str, Any,
         for key, expression in recipe.expressions.items():
             if recipe.states[key]["levels"] is not None:
                 bases |= dict.fromkeys(expression.variables)
-    for variable in dict.fromkeys(v for recipe in spec.recipes.values() for v in recipe.variables):
+    for variable in spec.variables:
         column = table.columns[variable]
         if variable == MATRIX and column.ndim == 2:
             yield from _matrix_changes(column)

@@ -13,7 +13,7 @@ from scipy import sparse
 from mlmap.errors import listing
 from mlmap.families.continuous import gaussian
 from mlmap.inference.problem import Options, Problem
-from mlmap.objective.base import Array, Likelihood
+from mlmap.objective.base import Array, Likelihood, total
 from mlmap.objective.constraints import Marker
 from mlmap.objective.devices import is_resident
 from mlmap.objective.leaves import Leaf, LinearLeaf, make_leaf
@@ -81,6 +81,11 @@ class Model:
         """Return the model on its rows, at these natural values."""
         offsets = (self.offset, self.multiplier)
         return Fitted(self.spec, values, self.built, self.sample.columns, offsets, self.curve())
+
+    @property
+    def n_coef(self) -> int:
+        """How many of the flat values, from the first, are coefficients."""
+        return self.spec.n_curve + sum(map(len, self.labels.values()))
 
     @property
     def is_least_squares(self) -> bool:
@@ -266,7 +271,7 @@ class Model:
         return Predictor(
             self.bases[name].design,
             self.observation.size(name),
-            sum(offsets[1:], offsets[0]) if offsets else None,
+            total(offsets) if offsets else None,
         )
 
     def _likelihood(self) -> Likelihood:
@@ -310,7 +315,6 @@ class Model:
         if prior is None or isinstance(prior, Jeffreys):
             return []
         groups, intercepts = self.layout.groups(), []
-        end = self.spec.n_curve + sum(map(len, self.labels.values()))
         for name, built in self.built.items():
             for k, prefix in enumerate(self._prefixes(name)):
                 first = self.spec.places[name] + k * len(built.names)
@@ -322,7 +326,11 @@ class Model:
                     }:
                         groups[key] = [*groups.get(key, []), *(first + place for place in places)]
         return assign(
-            prior, np.setdiff1d(np.arange(end), intercepts), groups, self.layout.names, "prior"
+            prior,
+            np.setdiff1d(np.arange(self.n_coef), intercepts),
+            groups,
+            self.layout.names,
+            "prior",
         )
 
     def rebuilt(self, problem: Problem) -> Problem:

@@ -48,7 +48,7 @@ class Path:
         self._model, self._steps, self._scores = model, steps, scores
         self.strengths = np.array([strength for strength, _, _ in steps])
         self._index = pd.Index(self.strengths, name="strength")
-        size = sum(map(len, model.labels.values()))
+        size = model.n_coef
         rows = [model.layout.values(outcome.x)[:size] for _, _, outcome in steps]
         self.coef = pd.DataFrame(rows, self._index, model.layout.names[:size])
         self._fits: dict[int, RegressionFit] = {}

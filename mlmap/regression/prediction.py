@@ -57,8 +57,7 @@ def new_table(
             raise ValueError(
                 f"The model was fitted with {key}, so new rows need it too. Pass {how}{keyword}."
             )
-    variables = dict.fromkeys(name for recipe in spec.recipes.values() for name in recipe.variables)
-    table = Table(source, variables, extras)
+    table = Table(source, spec.variables, extras)
     missing = table.missing([key for key in extras if key.startswith(("censor", "truncate"))])
     if missing:
         table.keep(~np.any(list(missing.values()), 0))

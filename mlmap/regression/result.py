@@ -56,7 +56,7 @@ class RegressionFit(Fit):
         self._spec: Specification | None = spec
         self._saved_spec: dict[str, Any] = {}
         self._function, self.chi2 = function, chi2
-        self._n_coef = spec.n_curve + sum(map(len, solved.model.labels.values()))
+        self._n_coef = solved.model.n_coef
         self._levels, self._heading = spec.levels, _heading(spec)
 
     @property

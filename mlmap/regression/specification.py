@@ -114,6 +114,11 @@ class Specification:
     def family(self) -> Family:
         return self.observation.family
 
+    @property
+    def variables(self) -> list[str]:
+        """The columns that any predictor reads."""
+        return list(dict.fromkeys(v for recipe in self.recipes.values() for v in recipe.variables))
+
     @cached_property
     def support(self) -> str | None:
         """The family's support. If none was stated, the one on which its density adds up to 1."""

@@ -1,6 +1,5 @@
 """Any optax optimiser, on minibatches or on all rows."""
 
-import numbers
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mlmap.errors import whole
 from mlmap.objective.base import Array, Likelihood
 from mlmap.objective.derivatives import Block, loss
 from mlmap.objective.devices import Placement, host
@@ -57,12 +57,9 @@ def sgd(optimizer: Any, batch_size: int | None = None, epochs: int = 100) -> SGD
         raise TypeError(
             f"solver needs an optax optimiser, such as optax.adam(1e-2), not {optimizer!r}."
         )
-    for name, count in (
-        ("epochs", epochs),
-        ("batch_size", 1 if batch_size is None else batch_size),
-    ):
-        if not isinstance(count, numbers.Integral) or count < 1:
-            raise ValueError(f"{name} is {count!r}, expected a whole number of 1 or more.")
+    whole("epochs", epochs)
+    if batch_size is not None:
+        whole("batch_size", batch_size)
     return SGD(optimizer, batch_size, epochs)
 
 
