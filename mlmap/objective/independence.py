@@ -44,7 +44,8 @@ def rowwise(whole: Graph, part: Graph, sizes: tuple[int, int]) -> Graph | None:
     except _Mixed:
         return None
     output = part.outputs[0]
-    return replace(part, ops=ops) if axes[output] == 0 or output in summed else None
+    avals = [a.update(shape=sizes[1:]) if i in summed else a for i, a in enumerate(part.avals)]
+    return replace(part, ops=ops, avals=avals) if axes[output] == 0 or output in summed else None
 
 
 def _follow(
@@ -107,7 +108,8 @@ def _is_linear(op: Op, summed: list[bool], graph: Graph) -> bool:
         "mul": [[True, False], [False, True]],
         "div": [[True, False]],
     }
-    return summed in patterns.get(op.name, []) and _is_scalar(op, graph)
+    rounds = graph.avals[op.outputs[0]].dtype.kind != "f"
+    return summed in patterns.get(op.name, []) and _is_scalar(op, graph) and not rounds
 
 
 def _keeps_rows_apart(op: Op, twin: Op, axes: list[int | None], graph: Graph) -> bool:

@@ -93,7 +93,7 @@ class Program:
                 f"{self.label} returned shape {result.shape}, expected ({n},) or one total. "
                 + (self._ravel_advice(n) or "If each row has several terms, add them with .sum(1).")
             )
-        return result.reshape(result.shape[:1]).astype(float)
+        return (result.ravel() if result.ndim else result).astype(float)
 
     def _ravel_advice(self, n: int) -> str:
         names = [name for name, a in zip(self.data.names, self.data.arrays) if a.shape == (n, 1)]
