@@ -14,9 +14,10 @@ from mlmap.inference.problem import Options, Problem
 from mlmap.inference.result import Fit
 from mlmap.objective import devices
 from mlmap.objective.base import Array
+from mlmap.objective.compiling import compiled
 from mlmap.objective.data import as_column
 from mlmap.objective.derivatives import loss
-from mlmap.objective.graph import compiled, trace
+from mlmap.objective.graph import trace
 from mlmap.objective.parameters import Layout
 from mlmap.objective.probes import index_extremes
 from mlmap.objective.workers import serial_blas

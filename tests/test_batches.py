@@ -191,3 +191,11 @@ def test_a_response_of_several_columns(random, family):
     with pytest.warns(FitWarning, match="Dropped 1 "):
         batch = mlmap.regress(X, pd.DataFrame(Y).add_prefix("gene"), family)
     assert_allclose(batch.coef.loc["gene5"], mlmap.regress(X[1:], Y[1:, 5], family).coef)
+
+
+def test_hundreds_of_short_members_do_not_block_each_other(random):
+    # Stacks of matrices this large make LAPACK wait for XLA's threads, which two calls can exhaust.
+    X = random.normal(size=(1500, 40, 10))
+    y = X.sum(2) + random.normal(size=(1500, 40))
+    batch = mlmap.fit_many(lambda w, d: norm.logpdf(d[1], d[0] @ w), np.zeros(10), (X, y))
+    assert_allclose(batch.params, (np.linalg.pinv(X) @ y[..., None])[..., 0], atol=1e-9)

@@ -19,7 +19,8 @@ from numpy.testing import assert_allclose
 
 import mlmap
 from mlmap.objective import special
-from mlmap.objective.graph import compiled, trace
+from mlmap.objective.compiling import compiled
+from mlmap.objective.graph import trace
 
 Y = np.array([0.1, 0.2, 0.7])
 
@@ -233,3 +234,18 @@ def test_threads_take_turns_to_trace_a_derivative_rule():
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(lambda slope: float(slope(3.0)), slopes)) == [6.0, 6.0]
     assert len(entries) == 1
+
+
+def test_a_matrix_a_row_is_factorised_without_deadlock(random):
+    roots = random.normal(size=(40_000, 3, 3))
+    spreads = roots @ roots.mT + np.eye(3)
+    y = random.normal(size=(40_000, 3))
+
+    def log_likelihood(mean, data):
+        residuals = (data["y"] - mean)[..., None]
+        return -(residuals * jnp.linalg.solve(data["spread"], residuals)).sum((1, 2)) / 2
+
+    fit = mlmap.fit(log_likelihood, np.zeros(3), {"y": y, "spread": spreads})
+    precisions = np.linalg.inv(spreads)
+    expected = np.linalg.solve(precisions.sum(0), (precisions @ y[..., None]).sum(0))[:, 0]
+    assert_allclose(fit.params, expected, atol=1e-7)

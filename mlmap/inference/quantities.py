@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from mlmap.objective.base import Array, Line, Objective
+from mlmap.objective.compiling import compiled
 from mlmap.objective.data import Dataset
 from mlmap.objective.function import FunctionLikelihood
-from mlmap.objective.graph import compiled, trace
+from mlmap.objective.graph import trace
 from mlmap.objective.parameters import Layout, Shape
 from mlmap.objective.program import Program
 

@@ -1,7 +1,9 @@
 """Many data sets, in any of the three forms that users give them, and their stacking."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -21,7 +23,8 @@ from mlmap.objective.program import Program
 from mlmap.solvers.batched import Members
 
 
-class One(NamedTuple):
+@dataclass
+class One:
     """One data set: its arrays, and the structure that they go into."""
 
     structure: Dataset
@@ -32,7 +35,7 @@ class One(NamedTuple):
     def data(self) -> Any:
         return self.structure.rebuilt(self.arrays)
 
-    @property
+    @cached_property
     def length(self) -> int:
         return max((len(array) for array in self.arrays if array.ndim), default=0)
 

@@ -85,8 +85,11 @@ def fit_many(
 
     def member(i: int) -> Fit:
         fit, expected = batching.quietly(single, i, optima[i]), stack.log_posterior[i]
-        if isinstance(fit, Exception) or not np.isclose(fit.log_posterior, expected, 1e-11, 1e-10):
-            raise ValueError("The data or the function has changed since this batch was fitted.")
+        stale = ValueError("The data or the function has changed since this batch was fitted.")
+        if isinstance(fit, Exception):
+            raise stale from fit
+        if not np.isclose(fit.log_posterior, expected, 1e-11, 1e-10):
+            raise stale
         return fit
 
     def traced(one: One) -> Program | None:

@@ -10,8 +10,10 @@ import numpy as np
 
 from mlmap.objective import kinks
 from mlmap.objective.base import Array, Point
-from mlmap.objective.graph import Graph, compiled
+from mlmap.objective.compiling import compiled
+from mlmap.objective.graph import Graph
 from mlmap.objective.special import LOG_RULES
+from mlmap.objective.waist import waist
 from mlmap.randomness import generator
 
 # Directions are taken together until their intermediate values hold about this many cells.
@@ -27,12 +29,19 @@ class Block(NamedTuple):
     weights: Any
     widths: Any = None  # of rounded kinks
 
+    def loss(self, log_densities: Any) -> Any:
+        return -jnp.sum(jnp.where(self.weights > 0, log_densities * self.weights, 0.0))
+
 
 def log_densities(graph: Graph, x: Any, block: Block, rules: Any = None) -> Any:
     """Evaluate `graph` on a block. JAX can trace this."""
-    if block.widths is not None:
-        rules = {**(rules or {}), **kinks.rounding(kinks.kink_sites(graph, 1), block.widths)}
-    return graph(block.constants, arguments(graph, x, block), rules)[0]
+    return graph(block.constants, arguments(graph, x, block), _rounded(graph, block, rules))[0]
+
+
+def _rounded(graph: Graph, block: Block, rules: Any) -> Any:
+    if block.widths is None:
+        return rules
+    return {**(rules or {}), **kinks.rounding(kinks.kink_sites(graph, 1), block.widths)}
 
 
 def arguments(graph: Graph, x: Any, block: Block) -> list[Any]:
@@ -44,8 +53,16 @@ def arguments(graph: Graph, x: Any, block: Block) -> list[Any]:
 
 def loss(graph: Graph, x: Any, block: Block, rules: Any = None) -> Any:
     """Return minus the weighted sum of the log-densities. JAX can trace this."""
-    values = log_densities(graph, x, block, rules)
-    return -jnp.sum(jnp.where(block.weights > 0, values * block.weights, 0.0))
+    return block.loss(log_densities(graph, x, block, rules))
+
+
+def local_loss(graph: Graph, x: Any, block: Block, rules: Any = None) -> Any:
+    """Return `loss` in a form that is quicker to differentiate twice, and good for no more."""
+    cut = waist(graph)
+    if cut is None:
+        return loss(graph, x, block, rules)
+    given = arguments(graph, x, block)
+    return block.loss(cut.quadratic(block.constants, given, _rounded(graph, block, rules)))
 
 
 def _slope(graph: Graph, x: Any, block: Block) -> Any:

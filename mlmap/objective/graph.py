@@ -1,4 +1,4 @@
-"""A traced function as a flat list of operations, and the cache of what was compiled from it.
+"""A traced function as a flat list of operations.
 
 A user's function is traced again at every fit, because its closure may have changed. Arrays that
 it captured are lifted out and passed as arguments, so the graph's `key` says exactly when
@@ -9,7 +9,6 @@ import gc
 import hashlib
 import threading
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -21,14 +20,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from mlmap.objective.devices import host
-
-_CACHE_SIZE = 256
 _LIBRARIES = (str(Path(jax.__file__).parent), str(Path(__file__).parents[1] / "objective"))
-_compiled: OrderedDict[Hashable, Callable[..., Any]] = OrderedDict()
-_lock = threading.Lock()
 # JAX traces a custom derivative rule at its first use, and fails if two threads are the first.
-_differentiating = threading.RLock()
+differentiating = threading.RLock()
 _truly_single: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
@@ -85,6 +79,14 @@ class Graph:
     def uses(self, name: str) -> bool:
         return any(op.name == name for op in self.ops)
 
+    def moving(self, count: int) -> set[int]:
+        """Return the values that depend on the first `count` arguments."""
+        moving = set(self.arguments[:count])
+        for op in self.ops:
+            if moving.intersection(op.inputs) and op.name != "stop_gradient":
+                moving.update(op.outputs)
+        return moving
+
     def pruned(self) -> "Graph":
         """Return the graph without the operations that its outputs do not need."""
         needed, kept = set(self.outputs), []
@@ -126,7 +128,7 @@ class Graph:
             return jnp.sum(self(constants, [x, *rest])[0])
 
         x, *rest = (self.avals[i] for i in self.arguments)
-        with _differentiating, jax.enable_x64(True):
+        with differentiating, jax.enable_x64(True):
             jaxpr = jax.make_jaxpr(jax.grad(scalar))(
                 x, [self.avals[i] for i in self.captured], rest
             )
@@ -207,32 +209,6 @@ def trace(function: Callable[..., Any], *arguments: Any) -> tuple[Graph, list[An
         np.array(value, graph.avals[i].dtype) if isinstance(value, np.ndarray) else value
         for i, value in zip(graph.captured, constants)
     ]
-
-
-def compiled(key: Hashable, function: Callable[..., Any]) -> Callable[..., Any]:
-    """Return `function` compiled in float64, or what was compiled earlier under an equal key."""
-
-    def traced(*args: Any) -> Any:
-        with _differentiating:
-            return function(*args)
-
-    with _lock:
-        if key not in _compiled:
-            _compiled[key] = in_float64(jax.jit(traced))
-            if len(_compiled) > _CACHE_SIZE:
-                _compiled.popitem(last=False)
-        _compiled.move_to_end(key)
-        return _compiled[key]
-
-
-def in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap `function` to run in float64 on any thread, on the host unless its data is not."""
-
-    def wrapped(*args: Any) -> Any:
-        with jax.enable_x64(True), jax.default_device(host()):
-            return function(*args)
-
-    return wrapped
 
 
 def _single_precision(constants: Sequence[Any]) -> list[Any]:

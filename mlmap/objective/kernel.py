@@ -11,7 +11,8 @@ import numpy as np
 
 from mlmap.objective import kinks
 from mlmap.objective.base import Array
-from mlmap.objective.graph import compiled, trace
+from mlmap.objective.compiling import compiled
+from mlmap.objective.graph import trace
 
 ROWS = 4096  # rows a call: fewer would mostly pay for dispatch, more would slow small fits
 LONG_ROWS = 4 * ROWS  # for data so long that a second compilation pays

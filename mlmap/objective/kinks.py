@@ -22,14 +22,15 @@ _KINKS: dict[str, Callable[..., tuple[Any, float, Any]]] = {
 
 def kink_sites(graph: Graph, n_parameters: int) -> list[int]:
     """Return the values that are kinked functions of the first `n_parameters` arguments."""
-    moving, sites = set(graph.arguments[:n_parameters]), []
-    for op in graph.ops:
-        if moving.intersection(op.inputs) and op.name != "stop_gradient":
-            moving.update(op.outputs)
-            infinite = any(np.isinf(graph.literals.get(i, 0.0)) for i in op.inputs)
-            if op.name in _KINKS and graph.avals[op.outputs[0]].dtype.kind == "f" and not infinite:
-                sites.append(op.outputs[0])
-    return sites
+    moving = graph.moving(n_parameters)
+    return [
+        op.outputs[0]
+        for op in graph.ops
+        if op.name in _KINKS
+        and op.outputs[0] in moving
+        and graph.avals[op.outputs[0]].dtype.kind == "f"
+        and not any(np.isinf(graph.literals.get(i, 0.0)) for i in op.inputs)
+    ]
 
 
 def _rules(sites: list[int], at_site: Callable[..., Any]) -> Rules:

@@ -10,8 +10,8 @@ import numpy as np
 from scipy import sparse
 
 from mlmap.objective.base import Array
+from mlmap.objective.compiling import compiled
 from mlmap.objective.constraints import REAL, Constraint, Interval, Marker, from_line
-from mlmap.objective.graph import compiled
 
 
 class Leaf(ABC):

@@ -8,8 +8,9 @@ import numpy as np
 from jax.lax import GatherScatterMode
 
 from mlmap.objective.base import Array
+from mlmap.objective.compiling import compiled
 from mlmap.objective.derivatives import Block, Derivatives, log_densities
-from mlmap.objective.graph import Graph, Op, compiled
+from mlmap.objective.graph import Graph, Op
 from mlmap.objective.program import Program
 from mlmap.randomness import generator
 

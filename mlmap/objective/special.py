@@ -122,13 +122,16 @@ def _slope(function: Any, x: Any) -> Any:
     return jax.jvp(function, (x,), (jnp.ones_like(x),))[1]
 
 
-def _digamma(x: Any) -> Any:
+def _digamma_series(x: Any) -> Any:
     small, z, near = _shifted(x)
     return (
         log(z) - 0.5 / z + _slope(_stirling_tail, z) - small * _slope(_rising, near) / _rising(near)
     )
 
 
+# One factor for all tangents, where each would otherwise go through the whole series.
+_digamma = jax.custom_jvp(_digamma_series)
+_digamma.defjvps(lambda tangent, _, x: tangent * _slope(_digamma_series, x))
 _log_gamma.defjvps(lambda tangent, _, x: tangent * _digamma(x))
 
 

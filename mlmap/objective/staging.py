@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 from mlmap.objective.base import Array
-from mlmap.objective.graph import compiled, trace
+from mlmap.objective.compiling import compiled
+from mlmap.objective.graph import trace
 from mlmap.objective.workers import row_slices
 
 _BLOCK_CELLS = 2**17

@@ -14,9 +14,10 @@ import numpy as np
 
 from mlmap.objective import special
 from mlmap.objective.base import Array
-from mlmap.objective.derivatives import Block, linearised, loss
+from mlmap.objective.compiling import compiled
+from mlmap.objective.derivatives import Block, linearised, local_loss
 from mlmap.objective.devices import Placement, rows_of
-from mlmap.objective.graph import Graph, compiled
+from mlmap.objective.graph import Graph
 from mlmap.objective.workers import map_blocks, row_slices
 from mlmap.solvers.local import EPS, MISMATCH, filled, signs
 from mlmap.solvers.progress import Progress
@@ -24,7 +25,10 @@ from mlmap.solvers.trust_region import LEAP, descent, first_radius, resized
 
 MAX_SIZE = 64  # parameters, past which single fits are as quick
 _MAX_STEPS = 80
-_CHUNK_ROWS = 2**14  # of all the members in one call, so that they stay in cache
+_CHUNK_CELLS = (
+    2**14
+)  # rows or Hessian entries of all the members in one call, so that they stay in cache
+_PILOTS = 64
 _CLOSE, _PROBE, _CONDITION = 1e-15, 1e-3, 1e-7
 _SEARCHING, _PROBING, _CLEAR, _DOUBTFUL = range(4)
 
@@ -57,15 +61,21 @@ class State(NamedTuple):
     phase: Any
 
 
-def _advance(graphs: Sequence[Graph], state: State, blocks: Sequence[Block]) -> State:
-    """Evaluate a member's trial, accept or reject it, and choose the next."""
+def _evaluate(graphs: Sequence[Graph], x: Any, blocks: Sequence[Block]) -> Any:
+    """Return a member's Hessian with its gradient under it, and the value in the last column."""
 
     def objective(x: Any) -> Any:
-        return sum(loss(graph, x, block, special.RULES) for graph, block in zip(graphs, blocks))
+        return sum(local_loss(g, x, block, special.RULES) for g, block in zip(graphs, blocks))
 
-    (value, gradient), (_, hessian) = linearised(
-        jax.value_and_grad(objective), state.trial, jnp.eye(len(state.x))
-    )
+    def slope(x: Any) -> Any:
+        return jnp.append(*jax.value_and_grad(objective)(x)[::-1])
+
+    return jnp.vstack(linearised(slope, x, jnp.eye(len(x)))[::-1])
+
+
+def _advance(state: State, found: Any) -> State:
+    """Accept or reject a member's trial, given what was `found` there, and choose the next."""
+    value, gradient, hessian = found[-1, -1], found[-1, :-1], found[:-1, :-1]
     finite = jnp.isfinite(value + gradient.sum() + hessian.sum())
     step, first = state.trial - state.x, state.radius == 0
     promised = -step @ (state.gradient + state.hessian @ step / 2)
@@ -108,6 +118,10 @@ def _advance(graphs: Sequence[Graph], state: State, blocks: Sequence[Block]) -> 
     return jax.tree.map(partial(jnp.where, state.phase < _CLEAR), new, state)
 
 
+def _step(state: State, found: Any) -> State:
+    return compiled(_advance, jax.vmap(_advance))(state, found)
+
+
 def solve_many(
     members: Members,
     priors: Sequence[tuple[Graph, Block]],
@@ -116,36 +130,32 @@ def solve_many(
 ) -> tuple[Array, Array, Array, Array]:
     """Return each member's optimum, its value, its covariance root, and whether these are sure."""
     graphs, others = [members.graph, *(graph for graph, _ in priors)], [b for _, b in priors]
-    key = (*(graph.key for graph in graphs), tuple(members.stacked), _advance)
-    step = compiled(
-        key,
-        jax.vmap(lambda s, b, others: _advance(graphs, s, [b, *others]), (0, members.axes, None)),
+    evaluate = compiled(
+        (*(graph.key for graph in graphs), tuple(members.stacked), _evaluate),
+        jax.vmap(lambda x, b, others: _evaluate(graphs, x, [b, *others]), (0, members.axes, None)),
     )
 
-    def run(state: State, block: Block) -> State:
-        return step(state, block, others)
+    def run(x: Array, block: Block) -> Any:
+        return evaluate(x, block, others)
 
-    everyone = np.arange(len(members.start))
     if placement is not None:
         state = _on_device(run, members, placement, progress)
     else:
-        rows = members.block.weights.shape[1]
-        chunk = 2 ** int(np.log2(np.clip(min(_CHUNK_ROWS // rows, 2 * len(everyone) - 1), 1, 256)))
-        search = partial(_on_host, run, members, chunk)
-        state = search(everyone, _best_start(search, members.start, chunk), progress)
+        search, everyone = partial(_on_host, run, members), np.arange(len(members.start))
+        state = search(everyone, _best_start(search, members.start), progress)
     slopes = np.einsum("bi,bij->bj", state.gradient, state.root)
     x = state.x - np.einsum("bij,bj->bi", state.root, slopes)
     return x, state.value - (slopes**2).sum(1) / 2, state.root, state.phase == _CLEAR
 
 
-def _best_start(search: Callable[..., State], start: Array, chunk: int) -> Array:
+def _best_start(search: Callable[..., State], start: Array) -> Array:
     """Return the typical optimum of a few members, if from there they all reach their own again.
 
     A lazy start costs as many steps as the rest of the search, and members resemble each other.
     """
-    if len(start) < 8 * max(chunk, 32) or (start != start[0]).any():
+    if len(start) < 8 * _PILOTS or (start != start[0]).any():
         return start
-    pilots = np.linspace(0, len(start) - 1, max(chunk, 32)).astype(int)
+    pilots = np.linspace(0, len(start) - 1, _PILOTS).astype(int)
     first = search(pilots, start[pilots], Progress(False))
     clear = first.phase == _CLEAR
     if clear.mean() < 0.5:
@@ -175,32 +185,37 @@ def _block_of(members: Members, chosen: Array, put: Callable[[Any, bool], Any]) 
 
 
 def _on_host(
-    run: Callable[..., State],
-    members: Members,
-    chunk: int,
-    places: Array,
-    start: Array,
-    progress: Progress,
+    run: Callable[..., Any], members: Members, places: Array, start: Array, progress: Progress
 ) -> State:
-    state = _initial(start)
+    state, size = _initial(start), start.shape[1]
+    found = np.zeros((len(start), size + 1, size + 1))
+
+    def in_chunks(function: Callable[[Array], None], chosen: Array, most: int) -> None:
+        chunk = 2 ** int(np.log2(np.clip(min(most, 2 * len(members.start) - 1), 1, 256)))
+        map_blocks(
+            function, [np.resize(chosen[part], chunk) for part in row_slices(len(chosen), chunk)]
+        )
+
+    def evaluate(chosen: Array) -> None:
+        block = _block_of(members, places[chosen], lambda array, _: np.asarray(array))
+        found[chosen] = run(state.trial[chosen], block)
 
     def advance(chosen: Array) -> None:
-        padded = np.resize(chosen, chunk) if len(chosen) < chunk else chosen
-        block = _block_of(members, places[padded], lambda array, _: np.asarray(array))
-        for whole, part in zip(state, run(State(*(a[padded] for a in state)), block)):
-            whole[chosen] = np.asarray(part)[: len(chosen)]
+        for whole, part in zip(state, _step(State(*(a[chosen] for a in state)), found[chosen])):
+            whole[chosen] = part
 
     for _ in range(_MAX_STEPS):
         active = np.flatnonzero(state.phase < _CLEAR)
         if not len(active):
             break
-        map_blocks(advance, [active[part] for part in row_slices(len(active), chunk)])
+        in_chunks(evaluate, active, _CHUNK_CELLS // members.block.weights.shape[1])
+        in_chunks(advance, active, _CHUNK_CELLS // size**2)
         progress.step(count=int((state.phase[active] == _CLEAR).sum()))
     return state
 
 
 def _on_device(
-    run: Callable[..., State], members: Members, placement: Placement, progress: Progress
+    run: Callable[..., Any], members: Members, placement: Placement, progress: Progress
 ) -> State:
     """Advance all the members at once: a device is better kept full than spared finished ones."""
     count = len(members.start)
@@ -208,7 +223,7 @@ def _on_device(
     block = _block_of(members, chosen, placement.put)
     state = State(*(placement.put(array, True) for array in _initial(members.start[chosen])))
     for _ in range(_MAX_STEPS):
-        state = run(state, block)
+        state = _step(state, run(state.trial, block))
         if np.asarray(state.phase).min() >= _CLEAR:
             break
     state = State(*(np.array(array)[:count] for array in state))

@@ -9,10 +9,10 @@ import numpy as np
 
 from mlmap.errors import whole
 from mlmap.objective.base import Array, Likelihood
+from mlmap.objective.compiling import in_float64
 from mlmap.objective.derivatives import Block, loss
 from mlmap.objective.devices import Placement, host
 from mlmap.objective.function import FunctionLikelihood
-from mlmap.objective.graph import in_float64
 from mlmap.randomness import generator
 from mlmap.solvers.progress import Progress
 from mlmap.solvers.proximal import Lasso

@@ -1,0 +1,105 @@
+"""Cut a traced function at its waist: the few values through which its parameters reach a row.
+
+Most likelihoods make a predictor or two from many parameters, and then work on each row alone.
+That second part needs differentiating once for each predictor, not once for each parameter.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from mlmap.objective.graph import Graph, Op, Rules, flatten
+from mlmap.objective.independence import ELEMENTWISE
+
+_MAX_SLOTS = 4  # past this, their pairs take longer to compile than they save
+_GATHERING = ("add", "sub", "mul", "neg")  # what predictors are written with
+
+
+class Waist(NamedTuple):
+    """`head` gives the arguments of `tail`, of which the first `n_slots` move with the parameters.
+
+    A slot is one number or one a row, and `tail` works on each row alone.
+    """
+
+    head: Graph
+    tail: Graph
+    n_slots: int
+
+    def quadratic(self, constants: Any, arguments: Any, rules: Rules | None) -> Any:
+        """Return the graph's output, with the same first and second derivatives and no others.
+
+        JAX can trace this.
+        """
+        inputs = self.head(constants, arguments, rules)
+        slots, rest = inputs[: self.n_slots], inputs[self.n_slots :]
+        here = lax.stop_gradient(slots)
+
+        def row(slots: Any) -> Any:
+            return self.tail([], [*slots, *rest], rules)[0]
+
+        pairs = [(i, j) for i in range(self.n_slots) for j in range(i + 1)]
+        lines = [row(here), *(_partial(row, i)(here) for i in range(self.n_slots))]
+        lines += [_partial(_partial(row, i), j)(here) for i, j in pairs]
+        table = lax.optimization_barrier(jnp.stack(lines))  # or XLA repeats them in each user
+        moves = [jnp.where(jnp.isinf(at), 0.0, slot - at) for slot, at in zip(slots, here)]
+        terms = [1.0, *moves, *(moves[i] * moves[j] / (1 + (i == j)) for i, j in pairs)]
+        return sum(line * term for line, term in zip(table, terms))
+
+
+def _partial(function: Callable[[Any], Any], i: int) -> Callable[[Any], Any]:
+    """Return each row's derivative of `function` in slot `i`."""
+
+    def derivative(slots: Any) -> Any:
+        def moved(slot: Any) -> Any:
+            return function([*slots[:i], slot, *slots[i + 1 :]])
+
+        return jax.jvp(moved, [slots[i]], [jnp.ones_like(slots[i])])[1]
+
+    return derivative
+
+
+def waist(graph: Graph) -> Waist | None:
+    """Return `graph` cut at its waist, if that is narrower than its first argument."""
+    shapes = ((), graph.shape(graph.outputs[0]))
+    moving = graph.moving(1)
+    tail: list[Op] = []
+    outside: set[int] = set()  # values that the head itself needs
+    for op in reversed(graph.ops):
+        if not moving.intersection(op.inputs):
+            continue
+        fits = all(graph.shape(i) in shapes for i in op.inputs + op.outputs)
+        if fits and _is_elementwise(op) and not outside.intersection(op.outputs):
+            tail.insert(0, op)
+        else:
+            outside.update(op.inputs)
+
+    def inputs(ops: list[Op]) -> set[int]:
+        return {i for op in ops for i in op.inputs} - {i for op in ops for i in op.outputs}
+
+    for op in [op for op in tail if op.name in _GATHERING]:  # as in a + b * x, which is one slot
+        rest, cut = [other for other in tail if other is not op], inputs(tail) & moving
+        if moving.intersection(op.inputs) <= cut and len(inputs(rest) & moving) <= len(cut):
+            tail = rest
+    needed = sorted(inputs(tail))
+    slots = [i for i in needed if i in moving and graph.avals[i].dtype.kind == "f"]
+    narrow = len(slots) <= min(_MAX_SLOTS, graph.shape(graph.arguments[0])[0] - 1)
+    if not (slots and narrow and graph.outputs[0] in tail[-1].outputs):
+        return None
+    order = slots + [i for i in needed if i not in slots]
+    return Waist(
+        replace(graph, outputs=order).pruned(),
+        replace(graph, ops=tail, captured=[], arguments=order),
+        len(slots),
+    )
+
+
+def _is_elementwise(op: Op) -> bool:
+    if op.name == "reduce_sum":  # which `rowwise` leaves with nothing to add
+        return not op.params["axes"]
+    if op.name != "custom_jvp_call":
+        return op.name in ELEMENTWISE or op.name == "broadcast_in_dim"
+    return all(_is_elementwise(inner) for body in op.bodies() for inner in flatten(body)[0].ops)
