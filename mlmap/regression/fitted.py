@@ -14,6 +14,7 @@ from mlmap.objective.function import FunctionLikelihood
 from mlmap.objective.linear import LinearLikelihood, Predictor
 from mlmap.regression.observation import Observation
 from mlmap.regression.recipes import Built
+from mlmap.regression.response import fixed_key
 from mlmap.regression.specification import Specification
 
 
@@ -33,7 +34,7 @@ class Fitted:
         curve: FunctionLikelihood | None = None,
     ) -> None:
         self.spec, self.values, self.columns, self.curve = spec, values, columns, curve
-        self.offset, self.multiplier = offsets
+        self.built, (self.offset, self.multiplier) = built, offsets
         self.extra = [key for key in ("trials", "var_weights") if key in columns]
         observation = self.observation = replace(
             spec.observation.for_prediction(*self.extra), terms=spec.reach
@@ -80,7 +81,7 @@ class Fitted:
         ):
             observation = replace(observation, support=self.spec.known_support("This result"))
         for name in observation.known:
-            first, key = self.spec.places.get(name), f"fixed[{name!r}]"
+            first, key = self.spec.places.get(name), fixed_key(name)
             columns += (
                 [self.columns[key]]
                 if first is None

@@ -1,12 +1,11 @@
 """Average marginal effects: how the mean response moves with each variable, through every term."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 
 from mlmap.objective.base import Array
 from mlmap.regression.factors import label
@@ -35,20 +34,35 @@ def effects(
             rows.append(np.append(lines[0].sum(), fitted.gradient(lines[1:])))
         return np.array(rows)
 
+    fitted, bent = evaluate(table), _bent(spec, table)
+    straight = _straight(fitted, bent)
+    found: dict[str, Array] = {}
+    if straight:
+        by_level = [_by_derivative(fitted, shares, which, straight) for which, _ in levels]
+        found = dict(zip(straight, np.swapaxes(by_level, 0, 1)))
     names: list[str] = []
-    results = []
-    for name, variable, after, before, distance in _changes(spec, table):
-        if len(names) >= _MAX_EFFECTS:
-            raise ValueError(f"marginal_effects is limited to {_MAX_EFFECTS:,} effects.")
-        names.append(name)
-        results.append(
-            average(variable, after, 1 / distance) - average(variable, before, 1 / distance)
-        )
+    for variable in spec.variables:
+        if variable == MATRIX and not spec.by_name:
+            names += [f"x{j}" for j in range(table.columns[MATRIX].shape[1])]
+            continue
+        if variable not in bent:
+            names.append(variable)
+            continue
+        before, distance, changes = _changes(spec, table, variable)
+        base = average(variable, before, 1 / distance)
+        for name, after in changes:
+            if len(names) >= _MAX_EFFECTS:
+                raise ValueError(f"marginal_effects is limited to {_MAX_EFFECTS:,} effects.")
+            names.append(name)
+            found[name] = found.get(name, 0.0) + average(variable, after, 1 / distance) - base
+    names = list(dict.fromkeys(names))
     if not names:
         raise ValueError(
             "marginal_effects needs a model with at least one variable in a formula or in X."
         )
-    stacked = np.swapaxes(results, 0, 1).reshape(len(levels) * len(names), -1)
+    stacked = np.swapaxes([found[name] for name in names], 0, 1).reshape(
+        len(levels) * len(names), -1
+    )
     return (
         [f"{level}|{name}" if categorical else name for _, level in levels for name in names],
         stacked[:, 0],
@@ -56,43 +70,87 @@ def effects(
     )
 
 
-def _changes(spec: Specification, table: Table) -> Iterator[tuple[str, str, Any, Any, Any]]:
-    """Yield each effect's name, its variable, two columns to compare, and their distance."""
-    bases: dict[str, Any] = {}  # of the variables that some term treats as levels
-    for recipe in spec.recipes.values():
-        for key, expression in recipe.expressions.items():
-            if recipe.states[key]["levels"] is not None:
-                bases |= dict.fromkeys(expression.variables)
-    for variable in spec.variables:
-        column = table.columns[variable]
-        if variable == MATRIX and column.ndim == 2:
-            yield from _matrix_changes(column)
-        elif isinstance(column, pd.Categorical) or column.dtype == bool or variable in bases:
-            codes, levels = pd.factorize(column, sort=True)
-            base, *others = (
-                column[np.full(len(column), np.argmax(codes == k))] for k in range(len(levels))
-            )
-            for level, other in zip(levels[1:], others):
-                yield (
-                    variable if column.dtype == bool else f"{variable}[T.{label(level)}]",
-                    variable,
-                    other,
-                    base,
-                    1.0,
+def _bent(spec: Specification, table: Table) -> set[str]:
+    """Return the variables that some term transforms, crosses or treats as levels."""
+    return {
+        variable
+        for recipe in spec.recipes.values()
+        for term in recipe.terms
+        for key in term
+        for variable in recipe.expressions[key].variables
+        if len(term) > 1 or key[1] or _has_levels(spec, table, variable)
+    }
+
+
+def _straight(fitted: Fitted, bent: set[str]) -> dict[str, list[tuple[int, int]]]:
+    """Return the variables that only multiply coefficients, with each one's slots and places."""
+    spec, slot = fitted.spec, 0
+    straight: dict[str, list[tuple[int, int]]] = {}
+    for name, built in fitted.built.items():
+        recipe, count = spec.recipes[name], len(built.names)
+        columns = {
+            v: built.terms[v][0]
+            for e in recipe.expressions.values()
+            for v in e.variables
+            if v not in bent
+        }
+        columns |= {f"x{j}": count - (recipe.width or 0) + j for j in range(recipe.width or 0)}
+        for k in range(spec.observation.size(name)):
+            for variable, column in columns.items():
+                straight.setdefault(variable, []).append(
+                    (slot, spec.places[name] + k * count + column)
                 )
-        else:
-            step = _step(column := np.asarray(column, float))
-            # Kept within the data's range, outside which a spline is not defined.
-            after, before = (
-                np.clip(column + side * step, column.min(), column.max()) for side in (1, -1)
-            )
-            yield (
-                variable,
-                variable,
-                after,
-                before,
-                np.where(after > before, after - before, np.nan),
-            )
+            slot += 1
+    if len(straight) > _MAX_EFFECTS:
+        raise ValueError(f"marginal_effects is limited to {_MAX_EFFECTS:,} effects.")
+    return straight
+
+
+def _by_derivative(fitted: Fitted, shares: Array, level: int, straight: dict[str, Any]) -> Array:
+    """Return the effect of each `straight` variable, followed by its gradient."""
+    density, lines = fitted.linear.density, fitted.mean(2, level) * shares
+    bends = dict(zip(density.pairs(), lines[1 + density.n_slots :]))
+    slopes = []  # of the mean in each predictor, each followed by its own gradient
+    for i in range(density.n_predictors):
+        row = [bends[max(i, j), min(i, j)] for j in range(density.n_slots)]
+        slopes.append(np.append(lines[1 + i].sum(), fitted.gradient(np.array(row))))
+    results = np.zeros((len(straight), len(slopes[0])))
+    for result, uses in zip(results, straight.values()):
+        for slot, place in uses:
+            result += fitted.values[place] * slopes[slot]
+            result[1 + place] += slopes[slot][0]
+    return results
+
+
+def _has_levels(spec: Specification, table: Table, variable: str) -> bool:
+    """Whether the variable holds levels, or some term treats it as if it did."""
+    column = table.columns[variable]
+    return (isinstance(column, pd.Categorical) or column.dtype == bool) or any(
+        recipe.states[key]["levels"] is not None and variable in expression.variables
+        for recipe in spec.recipes.values()
+        for key, expression in recipe.expressions.items()
+    )
+
+
+def _changes(
+    spec: Specification, table: Table, variable: str
+) -> tuple[Any, Any, Iterable[tuple[str, Any]]]:
+    """Return a column to compare with, its distance, and each effect's name and column."""
+    column = table.columns[variable]
+    if not _has_levels(spec, table, variable):
+        step = _step(column := np.asarray(column, float))
+        # Kept within the data's range, outside which a spline is not defined.
+        after, before = (
+            np.clip(column + side * step, column.min(), column.max()) for side in (1, -1)
+        )
+        return before, np.where(after > before, after - before, np.nan), [(variable, after)]
+    codes, levels = pd.factorize(column, sort=True)
+    columns = (column[np.full(len(column), np.argmax(codes == k))] for k in range(len(levels)))
+    names = [
+        variable if column.dtype == bool else f"{variable}[T.{label(level)}]"
+        for level in levels[1:]
+    ]
+    return next(columns), 1.0, zip(names, columns)
 
 
 def _step(column: Array) -> Array:
@@ -100,13 +158,3 @@ def _step(column: Array) -> Array:
         1e-6 * np.where(column == 0, column.std(), np.minimum(abs(column), column.std())),
         1e3 * np.spacing(abs(column)),
     )
-
-
-def _matrix_changes(matrix: Any) -> Iterator[tuple[str, str, Any, Any, Any]]:
-    if matrix.shape[1] > _MAX_EFFECTS or sparse.issparse(matrix):
-        raise ValueError(f"marginal_effects needs a dense X of at most {_MAX_EFFECTS:,} columns.")
-    after, before = np.array(matrix, float), np.array(matrix, float)
-    for j, column in enumerate(np.asarray(matrix, float).T):
-        after[:, j], before[:, j] = column + _step(column), column - _step(column)
-        yield f"x{j}", MATRIX, after, before, after[:, j] - before[:, j]
-        after[:, j] = before[:, j] = column

@@ -15,6 +15,7 @@ from mlmap.inference.verdict import FAILURES
 from mlmap.objective.base import Array
 from mlmap.regression.fitted import Fitted
 from mlmap.regression.observation import Observation
+from mlmap.regression.response import fixed_key
 from mlmap.regression.sample import offset_of, row_columns
 from mlmap.regression.sources import source_of
 from mlmap.regression.specification import Specification
@@ -38,22 +39,19 @@ def new_table(
             f"{(unused or ['trials'])[0]}= was given, but the model was fitted without it."
         )
     needed = {"offset", "exposure", *(_read_by_mean(spec) if spec.sources else ())}
+    known = {fixed_key(name): name for name in spec.observation.known}
     for key, origin in spec.sources.items():
         if key in extras:
             continue
         if not (whole or key in needed):
-            if key.startswith("fixed"):
-                low, high = LINKS[spec.family.links[key[7:-2]]].bounds
+            if key in known:
+                low, high = LINKS[spec.family.links[known[key]]].bounds
                 extras[key] = np.clip(1.0, low + 0.5, high - 0.5)  # any value will do
         elif isinstance(origin, float) or (origin is not None and origin in source):
             extras[key] = origin
         else:
             how = f"a column {origin!r} in new_data, or " * (origin is not None)
-            keyword = (
-                f"fixed={{{key[6:-1]}: ...}}"
-                if key.startswith("fixed")
-                else key.split("[")[0] + "="
-            )
+            keyword = f"fixed={{{known[key]!r}: ...}}" if key in known else key.split("[")[0] + "="
             raise ValueError(
                 f"The model was fitted with {key}, so new rows need it too. Pass {how}{keyword}."
             )
@@ -67,7 +65,7 @@ def new_table(
 def _read_by_mean(spec: Specification) -> list[str]:
     """Return the keywords with one value a row on which the mean response depends."""
     extra = [key for key in ("trials", "var_weights") if key in spec.observation.columns]
-    keys = [f"fixed[{name!r}]" for name in spec.observation.known]
+    keys = [fixed_key(name) for name in spec.observation.known]
     if not (spec.family.mean or spec.observation.mean_is_first):
         return extra + keys
     kernel = spec.observation.for_prediction(*extra).kernel(Observation.mean)

@@ -164,6 +164,11 @@ def limits(table: Table, argument: str) -> tuple[Array | None, Array | None]:
     return low, high
 
 
+def fixed_key(parameter: str) -> str:
+    """Return the name that a known parameter's values have among a table's extras."""
+    return f"fixed[{parameter!r}]"
+
+
 def limit_keys(argument: str) -> tuple[str, str]:
     """Return the names that a pair of limits has among a table's extras."""
     return f"{argument}[0]", f"{argument}[1]"

@@ -17,7 +17,7 @@ from mlmap.randomness import generator
 from mlmap.regression import margins, prediction, residuals
 from mlmap.regression.fitted import Fitted
 from mlmap.regression.mean_function import MeanFunction
-from mlmap.regression.response import limit_keys
+from mlmap.regression.response import fixed_key, limit_keys
 from mlmap.regression.solved import SolvedRegression
 from mlmap.regression.specification import Specification
 from mlmap.regression.table import Table
@@ -301,7 +301,7 @@ def _per_row(
     offset: Any, exposure: Any, trials: Any, var_weights: Any, fixed: Any
 ) -> dict[str, Any]:
     given = {"offset": offset, "exposure": exposure, "trials": trials, "var_weights": var_weights}
-    return given | {f"fixed[{name!r}]": value for name, value in (fixed or {}).items()}
+    return given | {fixed_key(name): value for name, value in (fixed or {}).items()}
 
 
 def _heading(spec: Specification) -> str:

@@ -58,7 +58,7 @@ class Reader:
             self.recipes[name] = Recipe(parsed.terms)
         self.known = tuple(name for name in family.links if name in keywords.fixed)
         self.extras = keywords.extras() | {
-            f"fixed[{n!r}]": keywords.fixed[n] for n in self.known if n not in family.sizes
+            response.fixed_key(n): keywords.fixed[n] for n in self.known if n not in family.sizes
         }
         formula = y if isinstance(y, Expression) else None
         self.name = (
@@ -199,7 +199,7 @@ class Reader:
             for key in sample.spec.observation.columns
         }
         for name in self.known:
-            key = f"fixed[{name!r}]"
+            key = response.fixed_key(name)
             values = np.ravel(self.keywords.fixed[name]).astype(float) if key not in given else ()
             columns |= {f"{key}[{i}]": np.broadcast_to(v, n) for i, v in enumerate(values)} or {
                 key: given[key]
@@ -209,9 +209,8 @@ class Reader:
 
 def _structure(spec: Specification, columns: dict[str, Array]) -> Observation:
     """Return the observation that can describe all of these rows."""
-    observation = replace(
-        spec.observation, columns=tuple(key for key in columns if not key.startswith("fixed["))
-    )
+    known = set(map(response.fixed_key, spec.observation.known))
+    observation = replace(spec.observation, columns=tuple(k for k in columns if k not in known))
     if observation.is_plain:
         return observation
     side, terms = columns.get("side", np.zeros(len(columns["y"]))), 0
@@ -278,7 +277,7 @@ def row_columns(spec: Specification, table: Table) -> dict[str, Array]:
     if "var_weights" in table.extras:
         columns["var_weights"] = table.numbers("var_weights", lambda w: w > 0, "above 0")
     for name in spec.observation.known:
-        if (key := f"fixed[{name!r}]") in table.extras:
+        if (key := response.fixed_key(name)) in table.extras:
             low, high = LINKS[spec.family.links[name]].bounds
             needs = f"above {low:g}" + f" and below {high:g}" * bool(high < np.inf)
             columns[key] = table.numbers(
