@@ -40,9 +40,10 @@ class Normals:
         # One product serves all components. Centring first keeps the digits of far-off rows.
         centre = lax.stop_gradient(params["mean"].mean(0))
         shifts = jnp.einsum("kij,kj->ki", inverses, params["mean"] - centre)
-        whitened = jnp.einsum("kij,nj->kin", inverses, rows - centre) - shifts[..., None]
+        maps = jnp.concatenate([inverses, -shifts[..., None]], 2)
+        whitened = maps @ jnp.vstack([(rows - centre).T, jnp.ones(len(rows))])
         volumes = (jnp.log(jnp.diagonal(factors, axis1=1, axis2=2)) + HALF_LOG_2PI).sum(1)
-        return -(whitened**2).sum(1) / 2 - volumes[:, None]
+        return jnp.full(rows.shape[1], -0.5) @ whitened**2 - volumes[:, None]
 
     def start(self, groups: list[Array]) -> dict[str, Any]:
         """Return natural values that suit each group of rows."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -102,15 +103,18 @@ class Derivatives:
 
     def __init__(self, graph: Graph, size: int, on_device: bool = False) -> None:
         self.graph, self.size = graph, size
+        self._runs: dict[Any, Callable[..., Any]] = {}
         most = int(np.clip(_CELLS * (32 if on_device else 1) // max(graph.largest, size), 1, 64))
         self.width = math.ceil(size / math.ceil(size / most)) if size else 1  # even chunks
         # Where second derivatives cost next to nothing, one compilation serves for both orders.
         self.cheap = self.width == size and graph.largest * size <= 2**17
 
     def _call(self, function: Callable[..., Any], x: Array, *args: Any) -> Array:
-        graph = self.graph
-        run = compiled((graph.key, function), lambda *args: function(graph, *args))
-        return np.asarray(run(x.view(), *args))
+        if function not in self._runs:
+            self._runs[function] = compiled(
+                (self.graph.key, function), partial(function, self.graph)
+            )
+        return np.asarray(self._runs[function](x.view(), *args))
 
     def _by_chunks(self, function: Any, x: Array, block: Block, directions: Array) -> list[Array]:
         count = directions.shape[1]

@@ -55,7 +55,10 @@ class FunctionLikelihood(Likelihood):
 
     def _block_size(self) -> int:
         if self.placement is None:
-            most = np.clip(_BLOCK_BYTES // self._row_bytes, 256, _MAX_BLOCK)
+            made = (
+                16 * self.program.whole.graph.largest // max(self.program.length, 1)
+            )  # and its slope
+            most = np.clip(_BLOCK_BYTES // (self._row_bytes + made), 256, _MAX_BLOCK)
         elif any(map(devices.is_resident, self.arrays)):
             return self.placement.rounded(self.length)
         else:

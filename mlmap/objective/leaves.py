@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from functools import partial
 from typing import Any
 
 import jax
@@ -37,9 +38,11 @@ class Leaf(ABC):
     def push(self, free: Array, directions: Array) -> Array:
         """Return how the natural values move along each column of `directions`."""
 
-    @abstractmethod
     def held(self) -> Array:
         """Return which natural values are not estimated."""
+        held = np.ones(math.prod(self.shape), bool)
+        held[self.owners] = False
+        return held
 
     def lines(self) -> tuple[Any, Array]:
         """Return ``A, b`` such that ``to_line`` of the natural values is ``A @ free + b``."""
@@ -85,15 +88,16 @@ class EntryLeaf(Leaf):
         moves[self.owners] = directions
         return moves
 
-    def held(self) -> Array:
-        held = np.ones(len(self.initial), bool)
-        held[self.owners] = False
-        return held
-
     def lines(self) -> tuple[Any, Array]:
         places = (self.owners, np.arange(len(self.owners)))
         shape = (len(self.initial), len(self.owners))
         return sparse.csr_array((np.ones(shape[1]), places), shape), np.zeros(shape[0])
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2), inline=True)  # traced once, not at every fit
+def _natural(constraint: Constraint, cell: Any, shape: Any, free: Any) -> Any:
+    cells = math.prod(shape) // math.prod(cell)
+    return constraint.natural(free.reshape(cells, -1), cell).reshape(shape)
 
 
 class CellLeaf(Leaf):
@@ -111,7 +115,7 @@ class CellLeaf(Leaf):
         self.cells = len(firsts)
 
     def natural(self, free: Any) -> Any:
-        return self.constraint.natural(free.reshape(self.cells, -1), self.cell).reshape(self.shape)
+        return _natural(self.constraint, self.cell, self.shape, free)
 
     def _linearised(self, free: Array) -> tuple[Array, Array]:
         constraint, cell = self.constraint, self.cell
@@ -154,9 +158,6 @@ class LinearLeaf(Leaf):
 
     def push(self, free: Array, directions: Array) -> Array:
         return self.basis @ directions
-
-    def held(self) -> Array:
-        return np.isin(np.arange(len(self.origin)), self.owners, invert=True)
 
     def lines(self) -> tuple[Any, Array]:
         return sparse.csr_array(self.basis), self.origin
