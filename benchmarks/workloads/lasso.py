@@ -1,6 +1,7 @@
 """Lasso logistic regression at one strength, a twentieth of the least that gives all zeros."""
 
-import adelie
+import os
+
 import numpy as np
 import skglm
 from glum import GeneralizedLinearRegressor
@@ -11,6 +12,10 @@ from benchmarks.harness import Job, ladder
 
 
 def jobs():
+    cores = os.sched_getaffinity(0)
+    import adelie
+
+    os.sched_setaffinity(0, cores)  # its OpenMP pins this thread, and so everyone else, to one core
     random, (X, _) = np.random.default_rng(1), columns(20_000, 1500, scaled=False)
     y = events(X[:, :60] @ random.normal(0, 0.3, 60))
     X, n = np.asfortranarray(X), len(y)  # the order that coordinate descent prefers
