@@ -9,6 +9,7 @@ import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
+from scipy import sparse
 from scipy.optimize import curve_fit
 
 import mlmap
@@ -93,6 +94,14 @@ def test_intervals_and_residuals_match_statsmodels(data):
             assert_allclose(ours.residuals(kind), getattr(theirs, f"resid_{kind}"), atol=1e-7)
 
 
+def test_a_mean_that_reads_no_column_is_compiled_for_its_own_columns(random):
+    x, y, weights = random.uniform(1, 2, (3, 30))
+    for keywords in ({"var_weights": weights}, {}, {"fixed": {"sigma": weights}}):
+        fit = mlmap.regress(x, y, **keywords)
+        limits = fit.predict(interval="confidence")
+        assert_allclose(limits["mean"], fit.coef.iloc[0] + fit.coef.iloc[1] * x)
+
+
 def test_marginal_effects_match_statsmodels(data):
     data["two"] = np.where(data.g == "a", "a", "b")
     theirs = smf.logit("b ~ two + x + z", data).fit(disp=False).get_margeff(dummy=True)
@@ -107,6 +116,23 @@ def test_marginal_effects_match_statsmodels(data):
         [theirs.margeff.T.ravel(), theirs.margeff_se.T.ravel()],
         rtol=1e-5,
     )
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize("term", ["x0", "I(1 * x0)"])
+def test_a_marginal_effect_runs_through_every_parameter(form, term, random):
+    X = random.normal(size=(300, 2))
+    y = np.exp(X @ [0.3, -0.2] + np.exp(X[:, 0] / 4) * random.normal(size=300) / 2)
+    fit = mlmap.regress(form(X), y, "lognormal", formulas={"sigma": f"~ {term}"})
+
+    def effects(params):
+        a, b0, b1, c, d = params["coef"]
+        variance = jnp.exp(2 * (c + d * X[:, 0]))
+        mean = jnp.exp(a + b0 * X[:, 0] + b1 * X[:, 1] + variance / 2)
+        return jnp.stack([(mean * (b0 + d * variance)).mean(), (mean * b1).mean()])
+
+    assert list(fit.marginal_effects().index) == ["x0", "x1"]
+    assert_allclose(fit.marginal_effects(), fit.derive(effects), rtol=1e-5)
 
 
 def test_a_marginal_effect_runs_through_every_term(data):

@@ -52,6 +52,8 @@ def search(problem: Problem, options: Options, progress: Progress) -> Outcome:
             best = _from_one_start(problem, options, progress)
         except NotFinite:
             raise problem.explain_start() from None
+        if options.starts == 1:
+            return best
         random, first = generator(options.seed), best
         for attempt in range(1, options.starts):
             best = _better(
@@ -207,11 +209,15 @@ def _by_rounding(problem: Problem, x: Array, peak: Array, progress: Progress) ->
     trend = np.zeros(len(x))
     for digits in range(1, 12):
         objective = rounded(10.0**-digits)
+        # By then moves are tiny, and cross few kinks.
+        near = objective.focused(x) if digits > 4 and objective.size <= WIDE else objective
         # The optimum moves in proportion to the width, which gives an excellent start.
         guess = x + trend / 10
-        guess = guess if objective.slope(guess).value <= objective.slope(x).value else x
+        guess = guess if near.slope(guess).value <= near.slope(x).value else x
         try:
-            solution, unit = minimise(objective, guess, progress, Manner.BOLD, warm=digits > 1)
+            solution, unit = minimise(near, guess, progress, Manner.BOLD, warm=digits > 1)
+            if near is not objective and not _agrees(objective, solution.point):
+                solution, unit = minimise(objective, x, progress, Manner.BOLD, warm=True)
         except NotFinite:
             return None
         x, trend = solution.point.x, (solution.point.x - x) * (digits > 1)
@@ -223,6 +229,11 @@ def _by_rounding(problem: Problem, x: Array, peak: Array, progress: Progress) ->
     on_kink = bool((abs(round_) > 1e3 * abs(sharp)).any())  # else the curvature stands as it is
     point = problem.objective.slope(x)
     return Outcome(x, point.value, verdict, point, solution.peak, kinked=on_kink)
+
+
+def _agrees(objective: Objective, point: Point) -> bool:
+    """Whether a stand-in's value at `point` is the objective's own."""
+    return bool(np.isclose(objective.slope(point.x).value, point.value, 1e-13, 1e-8))
 
 
 def _by_proximal(problem: Problem, progress: Progress) -> Outcome:

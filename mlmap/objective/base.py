@@ -76,6 +76,10 @@ class Objective(ABC):
         """
         return None
 
+    def focused(self, x: Array) -> "Objective":
+        """Return a stand-in near `x`, in which only the rows beside a kink are evaluated again."""
+        return self
+
     @property
     def costly_curvature(self) -> bool:
         """Whether a Hessian takes long enough, beside a gradient, to be worth reusing."""
@@ -192,6 +196,10 @@ class Sum(Objective):
             return None
         return lambda width: Sum(*(m(width) if m else t for m, t in zip(makers, self.terms)))
 
+    def focused(self, x: Array) -> Objective:
+        rows = self.terms[0].focused(x)
+        return self if rows is self.terms[0] else Sum(rows, *self.terms[1:])
+
     @property
     def costly_curvature(self) -> bool:
         return any(term.costly_curvature for term in self.terms)
@@ -244,6 +252,25 @@ class Line(Objective):
 
     def curvature(self, x: Array) -> Curvature:
         return Curvature.none(self.size)
+
+
+class Quadratic(Objective):
+    """The quadratic that has the value, the gradient and the Hessian of `point`."""
+
+    def __init__(self, point: Point) -> None:
+        self.point, self.size = point, len(point.x)
+
+    def slope(self, x: Array) -> Point:
+        centre, value, gradient, hessian = self.point
+        change = hessian @ (x - centre)
+        return Point(x, float(value + (gradient + change / 2) @ (x - centre)), gradient + change)
+
+    def expand(self, x: Array) -> Point:
+        return self.slope(x)._replace(hessian=self.point.hessian)
+
+    def curvature(self, x: Array) -> Curvature:
+        hessian = self.point.hessian
+        return Curvature(hessian.dot, hessian.diagonal, lambda index: hessian[np.ix_(index, index)])
 
 
 def total(parts: Sequence[Any]) -> Any:

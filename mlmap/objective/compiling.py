@@ -20,14 +20,15 @@ def compiled(key: Hashable, function: Callable[..., Any]) -> Callable[..., Any]:
     """Return `function` compiled in float64, or what was compiled earlier under an equal key."""
     with _lock:
         if key not in _compiled:
-            _compiled[key] = in_float64(jax.jit(_made_safe(function)))
+            _compiled[key] = jitted(function)
             if len(_compiled) > _CACHE_SIZE:
                 _compiled.popitem(last=False)
         _compiled.move_to_end(key)
         return _compiled[key]
 
 
-def _made_safe(function: Callable[..., Any]) -> Callable[..., Any]:
+def jitted(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `function` compiled in float64, and safe to call from several threads at once."""
     inner = jax.jit(function, inline=True)
 
     def traced(*args: Any) -> Any:
@@ -38,7 +39,7 @@ def _made_safe(function: Callable[..., Any]) -> Callable[..., Any]:
             outputs = in_small_stacks(found.jaxpr, *jax.tree.leaves(args))
             return jax.tree.unflatten(jax.tree.structure(found.out_info), outputs)
 
-    return traced
+    return in_float64(jax.jit(traced))
 
 
 def in_float64(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -24,7 +24,7 @@ class NoRows(ValueError):
 
 def is_frame(data: Any) -> bool:
     """Whether `data` is a pandas, polars or Arrow table."""
-    if isinstance(data, np.ndarray | dict):
+    if isinstance(data, np.ndarray | Mapping):
         return False
     if isinstance(data, pd.DataFrame) or nw.dependencies.is_polars_lazyframe(data):
         return True
@@ -71,7 +71,9 @@ class _PandasColumns(Mapping[Any, Any]):
 
 def as_column(values: Any) -> Any:
     """Return a NumPy array, in which missing numbers are NaN, or a `pandas.Categorical`."""
-    if not isinstance(values, pd.Series | np.ndarray) and nw.dependencies.is_into_series(values):
+    if not isinstance(
+        values, pd.Series | np.ndarray | pd.Categorical
+    ) and nw.dependencies.is_into_series(values):
         values = nw.from_native(values, series_only=True)
     if isinstance(values, nw.Series):
         if values.dtype == nw.Enum:

@@ -6,6 +6,7 @@ Vectors run along the last axis, so `matvec` maps (k, width) to (k, rows) and `r
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import jax.numpy as jnp
@@ -17,6 +18,8 @@ from mlmap.objective.devices import rows_of
 from mlmap.objective.workers import row_slices
 
 Rows = slice | Array
+_NARROW = 64  # columns
+_GRAM_CELLS = 2**18  # 2 MB, which stays in cache from its copy to its product
 
 
 class Piece(ABC):
@@ -81,6 +84,9 @@ class Ones(Piece):
     def matrix(self) -> Array:
         return np.ones((self.n_rows, 1))
 
+    def write(self, rows: slice, factor: Array | None, out: Array) -> None:
+        out[:] = 1.0 if factor is None else factor
+
     def operands(self) -> list[Any]:
         return []
 
@@ -113,6 +119,11 @@ class Dense(Piece):
         self.source, self.shift, self.far = source, shift, far
         self.n_rows, self.width = source.shape
 
+    @property
+    def by_column(self) -> bool:
+        """Whether each column, rather than each row, lies together in memory."""
+        return not isinstance(self.source, np.ndarray) or self.source.strides[0] <= 8
+
     def take(self, rows: Rows) -> Piece:
         source = rows_of(self.source, rows)
         if isinstance(source, np.ndarray) and source.itemsize not in source.strides:
@@ -127,6 +138,10 @@ class Dense(Piece):
         return Dense(np.asarray(self.source, np.float64), self.shift)
 
     def matvec(self, coefficients: Array) -> Array:
+        if self.width > _NARROW:  # after a lasso, most columns need not be read
+            used = np.flatnonzero(coefficients.any(0))
+            if len(used) * (4 if self.by_column else 16) < self.width:
+                return self.select(used).matvec(coefficients[:, used])
         product = _times(coefficients, self.source.T)
         if self.shift is not None:
             product -= (coefficients @ self.shift)[:, None]
@@ -137,6 +152,14 @@ class Dense(Piece):
         if self.shift is not None:
             product -= residuals.sum(-1, keepdims=True) * self.shift
         return product
+
+    def write(self, rows: slice, factor: Array | None, out: Array) -> None:
+        """Write these rows, each times any `factor`, to `out`."""
+        source = np.asarray(self.source[rows])
+        if self.shift is not None or factor is None:
+            source = np.subtract(source, 0.0 if self.shift is None else self.shift, out=out)
+        if factor is not None:
+            np.multiply(source, factor, out=out)
 
     def matrix(self) -> Array:
         array = np.asarray(self.source, np.float64)
@@ -152,7 +175,10 @@ class Dense(Piece):
 
     def select(self, columns: Array) -> Piece:
         shift = None if self.shift is None else self.shift[columns]
-        return Dense(np.asarray(self.source)[:, columns], shift, self.far)
+        source = np.asarray(self.source)
+        return Dense(
+            source[:, columns] if self.by_column else source.take(columns, 1), shift, self.far
+        )
 
 
 def _times(a: Array, b: Array) -> Array:
@@ -245,6 +271,26 @@ class Sparse(Piece):
         return (coefficients.T[operands[0]] * operands[1][..., None]).sum(1).T
 
 
+def _gram(pieces: Sequence[Any], weights: Array) -> Array:
+    """Return ``Aᵀ diag(weights) A`` for dense pieces side by side, and no negative weight.
+
+    As a product of a matrix with itself, this takes BLAS half the work.
+    """
+    edges = [0, *accumulate(piece.width for piece in pieces)]
+    even, width = weights.min() == weights.max(), edges[-1]
+    by_column = all(getattr(piece, "by_column", True) for piece in pieces) or width < 16
+    parts = row_slices(len(weights), max(_GRAM_CELLS // width, 2 * width))
+    scratch, gram = np.empty(parts[0].stop * width), np.zeros((width, width))
+    for rows in parts:
+        count = rows.stop - rows.start
+        matrix = scratch[: count * width].reshape(count, width, order="F" if by_column else "C")
+        factor = None if even else np.sqrt(weights[rows])[:, None]
+        for piece, first, last in zip(pieces, edges, edges[1:]):
+            piece.write(rows, factor, matrix[:, first:last])
+        gram += np.dot(matrix.T, matrix)
+    return gram * weights[0] if even else gram
+
+
 def _cross(a: Piece, b: Piece, weights: Array) -> Array:
     """Return ``aᵀ diag(weights) b`` by the cheapest route for the two structures."""
     if isinstance(a, Ones):
@@ -253,9 +299,9 @@ def _cross(a: Piece, b: Piece, weights: Array) -> Array:
         return _cross(b, a, weights).T
     if isinstance(a, Dense):
         if a is b and weights.min() >= 0:
-            rooted = a.source * np.sqrt(weights)[:, None]
-            return rooted.T @ rooted  # BLAS does half the work for this form
-        return b.rmatvec(a.source.T * weights)
+            return _gram([a], weights)
+        narrower = isinstance(b, Dense) and b.width < a.width
+        return _cross(b, a, weights).T if narrower else b.rmatvec(a.source.T * weights)
     if isinstance(a, Codes) and isinstance(b, Codes):
         if a is b:
             return np.diag(a.squares(weights))
@@ -291,7 +337,7 @@ class Design:
         return self if pieces == self.pieces else Design(pieces, self.n_rows)
 
     def centred(self) -> "Design":
-        """Return the design ready for `cross`, where a late shift costs twice the digits."""
+        """Return the design with its shifts made, as in `cross` a late one costs more digits."""
         pieces = [Dense(p.matrix()) if isinstance(p, Dense) else p for p in self.pieces]
         return Design(pieces, self.n_rows)
 
@@ -316,10 +362,15 @@ class Design:
         return products
 
     def cross(self, other: "Design", weights: Array) -> Array:
-        """Return ``selfᵀ diag(weights) other``, for designs that are `centred`."""
+        """Return ``selfᵀ diag(weights) other``."""
+        dense = self.width and all(isinstance(piece, Ones | Dense) for piece in self.pieces)
+        if other is self and dense and weights.min() >= 0:
+            return _gram(self.pieces, weights)
+        left = self.centred()
+        right = left if other is self else other.centred()
         product = np.empty((self.width, other.width))
-        for i, (a, rows) in enumerate(zip(self.pieces, self.parts)):
-            for j, (b, columns) in enumerate(zip(other.pieces, other.parts)):
+        for i, (a, rows) in enumerate(zip(left.pieces, self.parts)):
+            for j, (b, columns) in enumerate(zip(right.pieces, other.parts)):
                 mirrored = other is self and j < i
                 product[rows, columns] = (
                     product[columns, rows].T if mirrored else _cross(a, b, weights)

@@ -7,6 +7,7 @@ compiled code can be reused.
 
 import gc
 import hashlib
+import math
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -105,7 +106,7 @@ class Graph:
     @cached_property
     def largest(self) -> int:
         """The number of cells in the largest value that the graph computes."""
-        return max((int(np.prod(self.shape(i))) for op in self.ops for i in op.outputs), default=1)
+        return max((math.prod(self.shape(i)) for op in self.ops for i in op.outputs), default=1)
 
     @cached_property
     def key(self) -> Hashable:
@@ -119,7 +120,7 @@ class Graph:
             tuple((op.primitive, _frozen_params(op), op.inputs, op.outputs) for op in self.ops),
             tuple((i, _frozen(np.asarray(value))) for i, value in self.literals.items()),
             tuple((i, self.avals[i]) for i in inputs),
-            tuple(self.outputs),
+            (len(self.arguments), *self.outputs),
         )
 
     def _gradient_key(self) -> Hashable:

@@ -13,9 +13,11 @@ from mlmap.objective import kinks
 from mlmap.objective.base import Array
 from mlmap.objective.compiling import compiled
 from mlmap.objective.graph import trace
+from mlmap.objective.special import table_of
+from mlmap.objective.workers import row_slices
 
-ROWS = 4096  # rows a call: fewer would mostly pay for dispatch, more would slow small fits
-LONG_ROWS = 4 * ROWS  # for data so long that a second compilation pays
+_ROWS = 4096  # rows a call: fewer would mostly pay for dispatch, more would slow small fits
+_IN_FLIGHT = 16  # calls, which overlap with the dispatch of the next
 _FEW_SLOTS = 4  # past this, second derivatives taken one slot at a time are slow to compile
 _scratch = threading.local()
 
@@ -42,13 +44,19 @@ class RowDensity:
         self.graph, self.constants = trace(flat, *scalars)
         self.sites = kinks.kink_sites(self.graph, self.n_slots)
         self.widths: Array | None = None
-        self.rows = ROWS if self.graph.largest <= 32 else ROWS // 16  # a sum inside each row
+        self.rows = _ROWS if self.graph.largest <= 32 else _ROWS // 16  # a sum inside each row
         self._runs: dict[Any, Callable[..., Any]] = {}
 
     def rounded(self, widths: Array) -> "RowDensity":
         """Return the density with its kinks rounded to these widths."""
         twin = copy.copy(self)
         twin.widths = widths
+        return twin
+
+    def lengthened(self) -> "RowDensity":
+        """Return the density for data so long that compiling for more rows a call pays."""
+        twin = copy.copy(self)
+        twin.rows = 4 * _ROWS if self.rows == _ROWS else self.rows
         return twin
 
     def pairs(self) -> list[tuple[int, int]]:
@@ -98,10 +106,10 @@ class RowDensity:
     def _kink_sizes(self, _: None, slots: Any, columns: Any, extras: Any) -> Any:
         return list(kinks.argument_sizes(self.graph, self.sites, extras[0], [*slots, *columns]))
 
-    def _run(self, order: int | None, size: int) -> Callable[..., Any]:
-        if (order, size) not in self._runs:
+    def _run(self, order: int | None) -> Callable[..., Any]:
+        if (order, self.rows) not in self._runs:
             function: Any = self._kink_sizes if order is None else self.derivatives
-            k = self.n_predictors
+            k, size = self.n_predictors, self.rows
 
             def block(packed: Any, extras: Any) -> Any:
                 table = packed[: (k + self.n_columns) * size].reshape(-1, size)
@@ -111,44 +119,42 @@ class RowDensity:
                     return function(order, [*row[:k], *shared], row[k:], extras)
 
                 lines = jax.vmap(one, out_axes=-1)(list(table))
-                return jnp.stack(lines) if isinstance(lines, list) else lines
+                return table_of(lines) if isinstance(lines, list) else lines
 
             self._runs[order, size] = compiled(
                 (self.graph.key, k, self.n_shared, order, size), block
             )
-        return self._runs[order, size]
+        return self._runs[order, self.rows]
 
     def __call__(
-        self,
-        order: int | None,
-        rows: Sequence[Array],
-        shared: Array,
-        n_rows: int,
-        long: bool = False,
+        self, order: int | None, rows: Sequence[Array], shared: Array, n_rows: int
     ) -> Array:
         """Return `derivatives` for each row, given its predictors and then its columns.
 
         With no order, return the size of each kink's argument instead.
         """
-        size = LONG_ROWS if long and self.rows == ROWS else self.rows
-        run, extras = self._run(order, size), (self.constants, self.widths)
-        packed = _aligned(len(rows) * size + len(shared))
-        table = packed[: len(rows) * size].reshape(-1, size)
-        packed[table.size :] = shared
-        results = []
-        for start in range(0, max(n_rows, 1), size):
-            count = min(size, n_rows - start)
+        run, extras, size = self._run(order), (self.constants, self.widths), self.rows
+        cells, parts = len(rows) * size, row_slices(n_rows, size)
+        buffers = _aligned(min(len(parts), _IN_FLIGHT), cells + len(shared))
+        results: list[Any] = []
+        for k, part in enumerate(parts):
+            if k >= len(buffers):  # its buffer is free once the earlier call has finished
+                results[k - len(buffers)].block_until_ready()
+            packed, count = buffers[k % len(buffers)], part.stop - part.start
+            table, packed[cells:] = packed[:cells].reshape(-1, size), shared
             for line, values in zip(table, rows):
-                line[:count] = values[start : start + count] if len(values) > 1 else values
+                line[:count] = values[part] if len(values) > 1 else values
             if count < size:
                 table[:, count:] = table[:, :1]
-            results.append(np.asarray(run(packed.view(), extras))[:, :count])
-        return results[0] if len(results) == 1 else np.concatenate(results, 1)
+            results.append(run(packed, extras))
+        lines = [np.asarray(r)[:, : part.stop - part.start] for r, part in zip(results, parts)]
+        return lines[0] if len(lines) == 1 else np.concatenate(lines, 1)
 
 
-def _aligned(size: int) -> Array:
-    """Return this thread's buffer. JAX reads one that starts on a 64-byte boundary in place."""
-    if len(getattr(_scratch, "buffer", ())) < size:
-        raw = np.empty(size + 8)
+def _aligned(count: int, size: int) -> Array:
+    """Return this thread's buffers. JAX reads one that starts on a 64-byte boundary in place."""
+    stride = -(-size // 8) * 8
+    if len(getattr(_scratch, "buffer", ())) < count * stride:
+        raw = np.empty(count * stride + 8)
         _scratch.buffer = raw[-raw.ctypes.data % 64 // 8 :]
-    return _scratch.buffer[:size]
+    return _scratch.buffer[: count * stride].reshape(count, stride)[:, :size]

@@ -12,16 +12,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlmap.objective.base import Array, Curvature, Likelihood, Objective, Point, add_points, total
+from mlmap.objective.base import (
+    Array,
+    Curvature,
+    Likelihood,
+    Objective,
+    Point,
+    Quadratic,
+    Sum,
+    add_points,
+    total,
+)
 from mlmap.objective.data import Dataset
 from mlmap.objective.design import Dense, Design, Ones, Rows
 from mlmap.objective.function import FunctionLikelihood
-from mlmap.objective.kernel import LONG_ROWS, ROWS, RowDensity
+from mlmap.objective.kernel import RowDensity
 from mlmap.objective.program import Program
 from mlmap.objective.workers import fold_blocks, map_blocks, row_slices, thread_count
 
 _BLOCK_CELLS = 2**19  # 4 MB, which stays in cache between the two products of a gradient
-_LONG = 300_000  # rows
+_BLOCK_ROWS = 2**16
+_MANY, _LONG = 2**14, 300_000  # rows
+_FOCUS = 2000  # rows, at least, that are followed across a kink
 
 
 class Predictor(NamedTuple):
@@ -44,7 +56,6 @@ class LinearLikelihood(Likelihood):
     """
 
     n_rows: int
-    long = False  # whether this is a block of very many rows
 
     def __init__(
         self,
@@ -53,9 +64,9 @@ class LinearLikelihood(Likelihood):
         columns: Sequence[Array],
         weights: Array | None = None,
     ) -> None:
-        self.density, self.predictors, self.columns = density, predictors, columns
-        self.weights = weights
+        self.predictors, self.columns, self.weights = predictors, columns, weights
         self.n_rows = self.length = predictors[0].design.n_rows
+        self.density = density.lengthened() if self.n_rows > _LONG else density
         # Shared values act like intercepts, which spares them a case of their own.
         self.groups = [*predictors]
         if density.n_shared:
@@ -76,21 +87,19 @@ class LinearLikelihood(Likelihood):
 
     @cached_property
     def _slices(self) -> list[slice]:
-        step = LONG_ROWS if self.n_rows > _LONG else ROWS
-        dense_width = sum(group.design.dense_width for group in self.groups)
-        most = min(
-            _BLOCK_CELLS // max(dense_width, 1),
-            2**14 if dense_width else 2**16,
-            -(-self.n_rows // thread_count()) + step - 1,
+        dense_width, step = (
+            sum(group.design.dense_width for group in self.groups),
+            self.density.rows,
         )
-        return row_slices(self.n_rows, max(most // step, 1) * step)
+        most = max(min(_BLOCK_CELLS // max(dense_width, 1), _BLOCK_ROWS) // step, 1) * step
+        count = max(-(-self.n_rows // most), 1)
+        if count > 1 or self.n_rows * (dense_width + 8) > _BLOCK_CELLS // 2:
+            count += -count % thread_count()  # an even share for each thread
+        return row_slices(self.n_rows, max(-(-self.n_rows // count), 1))
 
     @cached_property
     def _blocks(self) -> list["LinearLikelihood"]:
-        blocks = map_blocks(self.take, self._slices)
-        for block in blocks:
-            block.long = self.n_rows > _LONG
-        return blocks
+        return map_blocks(self.take, self._slices)
 
     @property
     def blocks(self) -> list["LinearLikelihood"]:
@@ -125,9 +134,7 @@ class LinearLikelihood(Likelihood):
 
     def _rows(self, designs: list[Design], x: Array, order: int | None) -> Array:
         shared = x[self.size - self.density.n_shared :]
-        return self.density(
-            order, [*self._predict(designs, x), *self.columns], shared, self.n_rows, self.long
-        )
+        return self.density(order, [*self._predict(designs, x), *self.columns], shared, self.n_rows)
 
     def _weighted(self, rows: Array) -> Array:
         if self.weights is None:
@@ -145,7 +152,7 @@ class LinearLikelihood(Likelihood):
     def _gram(self, designs: list[Design], bends: Array) -> Array:
         by_slot, size = [], 0
         for design, group in zip(designs, self.groups):
-            design = design.centred()
+            design = design.centred() if group.count > 1 else design  # once for all its slots
             for _ in range(group.count):
                 by_slot.append((design, slice(size, size + design.width)))
                 size += design.width
@@ -167,7 +174,7 @@ class LinearLikelihood(Likelihood):
     @property
     def _first_order(self) -> int:
         """A second compilation, without second derivatives, pays only on many rows and slots."""
-        return 1 if self.n_rows > (4 * ROWS if self.density.n_slots > 2 else _LONG) else 2
+        return 1 if self.n_rows > (_MANY if self.density.n_slots > 2 else _LONG) else 2
 
     def slope(self, x: Array) -> Point:
         return self._fold(x, self._first_order, False)
@@ -264,11 +271,13 @@ class LinearLikelihood(Likelihood):
         ):
             return super().restricted(x, free)
         (design, _, offset), columns = self.predictors[0], free[free < self.parts[0].stop]
-        held = np.setdiff1d(np.flatnonzero(x[self.parts[0]]), columns)
+        moved = x[self.parts[0]] != 0
+        moved[columns] = False
+        held = np.flatnonzero(moved)
         if len(held):
             shift = design.select(held).loaded().matvec(x[held][None])[0]
             offset = np.broadcast_to(shift if offset is None else shift + offset, self.n_rows)
-        predictor = Predictor(design.select(columns).centred(), 1, offset)
+        predictor = Predictor(design.select(columns).loaded(), 1, offset)
         return LinearLikelihood(self.density, [predictor], self.columns, self.weights)
 
     def can_thin(self, n_rows: int) -> bool:
@@ -287,6 +296,16 @@ class LinearLikelihood(Likelihood):
     def kink_sizes(self, x: Array) -> Array | None:
         block = self.blocks[0]
         return block._rows(block._loaded(), x, None).mean(1) if self.density.sites else None
+
+    def focused(self, x: Array) -> Objective:
+        count = max(_FOCUS, 100 * self.size)
+        if self.n_rows < 4 * count or not self.density.sites:
+            return self
+        sizes = map_blocks(lambda block: block._rows(block._loaded(), x, None), self.blocks)
+        near = np.unique(np.argpartition(np.concatenate(sizes, 1), count)[:, :count])
+        weights = np.ones(self.n_rows) if self.weights is None else self.weights.copy()
+        weights[near] = 0.0
+        return Sum(self.take(near), Quadratic(self.reweighted(weights).expand(x)))
 
     def rounded(self, widths: Array) -> "LinearLikelihood":
         return LinearLikelihood(

@@ -4,7 +4,7 @@ import math
 from collections import Counter, OrderedDict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import jax
@@ -177,5 +177,4 @@ def _name(path: Sequence[Any], root: str = "params") -> str:
 
 
 def _slices(sizes: Sequence[int]) -> list[slice]:
-    edges = np.cumsum([0, *sizes]).tolist()
-    return [slice(a, b) for a, b in pairwise(edges)]
+    return [slice(a, b) for a, b in pairwise([0, *accumulate(sizes)])]

@@ -5,6 +5,8 @@ series. These versions are plain arithmetic, several times as fast, and good to 
 """
 
 import math
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -25,6 +27,7 @@ def _polynomial(coefficients: Any, x: Any) -> Any:
     return result
 
 
+@partial(jax.jit, inline=True)  # so that it is traced once, not at every use
 def _log_with_offset(x: Any, x_minus_one: Any) -> Any:
     """Write x as 2^k m with m near 1, then log m = 2 atanh((m - 1) / (m + 1)) by its series."""
     bits = lax.bitcast_convert_type(x, jnp.int64)
@@ -94,11 +97,13 @@ def times(weight: Any, log_value: Any) -> Any:
     return weight * jnp.where((weight == 0) & (log_value == -jnp.inf), 0.0, log_value)
 
 
+@partial(jax.jit, inline=True)
 def _stirling_tail(z: Any) -> Any:
     inverse = 1 / z
     return inverse * _polynomial(_STIRLING, inverse * inverse)
 
 
+@partial(jax.jit, inline=True)
 def _rising(x: Any) -> Any:
     """Return x (x + 1) ... (x + 7), multiplied in pairs that share x (x + 7)."""
     ends = x * (x + 7)
@@ -160,6 +165,14 @@ def _in_place_of(function: Any) -> Any:
 # argument, so it suits only a solver that can hand such a case on.
 LOG_RULES = {"log": _in_place_of(log), "log1p": _in_place_of(log1p)}
 RULES = LOG_RULES | {"lgamma": _in_place_of(log_gamma)}
+
+
+def table_of(lines: Sequence[Any]) -> Any:
+    """Return arrays stacked. A plain stack would fuse their work into one slow, scalar loop."""
+    table = jnp.zeros((len(lines), *jnp.shape(lines[0])))
+    for i, line in enumerate(lines):
+        table = lax.dynamic_update_index_in_dim(table, line.astype(table.dtype), i, 0)
+    return table
 
 
 def log_normal(z: Any, log_scale: Any) -> Any:

@@ -111,7 +111,7 @@ def checksum(column: Any) -> int:
     """Return a sum over cells that does not depend on their order or on how they are chunked."""
     if isinstance(column, pd.Categorical):
         hashes = pd.util.hash_array(np.asarray(column.categories.astype(str), object))
-        return int(hashes[column.codes].sum())
+        return int(hashes.take(column.codes).sum())
     cells = column.data if sparse.issparse(column) else np.asarray(column)
     cells = cells.astype(np.float64, copy=False) if cells.dtype.kind in "biuf" else cells
     return int(cells.view(np.uint64).sum())

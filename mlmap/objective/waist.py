@@ -14,6 +14,7 @@ from jax import lax
 
 from mlmap.objective.graph import Graph, Op, Rules, flatten
 from mlmap.objective.independence import ELEMENTWISE
+from mlmap.objective.special import table_of
 
 _MAX_SLOTS = 4  # past this, their pairs take longer to compile than they save
 _GATHERING = ("add", "sub", "mul", "neg")  # what predictors are written with
@@ -44,7 +45,7 @@ class Waist(NamedTuple):
         pairs = [(i, j) for i in range(self.n_slots) for j in range(i + 1)]
         lines = [row(here), *(_partial(row, i)(here) for i in range(self.n_slots))]
         lines += [_partial(_partial(row, i), j)(here) for i, j in pairs]
-        table = lax.optimization_barrier(jnp.stack(lines))  # or XLA repeats them in each user
+        table = table_of(lines)  # or XLA would compute them again in each of their users
         moves = [jnp.where(jnp.isinf(at), 0.0, slot - at) for slot, at in zip(slots, here)]
         terms = [1.0, *moves, *(moves[i] * moves[j] / (1 + (i == j)) for i, j in pairs)]
         return sum(line * term for line, term in zip(table, terms))

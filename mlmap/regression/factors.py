@@ -159,7 +159,7 @@ class Factor:
         places = np.arange(len(levels))
         columns = np.where(places == base, len(levels) - 1, places - (places > base))
         labels = [f"{self.name}[T.{level}]" for i, level in enumerate(levels) if i != base]
-        return Encoded(labels, codes=columns[self.codes])
+        return Encoded(labels, codes=columns.take(self.codes))
 
 
 def _warn_if_numbers(name: str, levels: list[Any]) -> None:

@@ -14,6 +14,7 @@ from mlmap.errors import listing
 from mlmap.families.continuous import gaussian
 from mlmap.inference.problem import Options, Problem
 from mlmap.objective.base import Array, Likelihood, total
+from mlmap.objective.condensed import Condensed
 from mlmap.objective.constraints import Marker
 from mlmap.objective.devices import is_resident
 from mlmap.objective.leaves import Leaf, LinearLeaf, make_leaf
@@ -21,6 +22,7 @@ from mlmap.objective.linear import LinearLikelihood, Predictor
 from mlmap.objective.parameters import Layout
 from mlmap.objective.streams import checksum
 from mlmap.objective.team import Team
+from mlmap.objective.workers import map_blocks
 from mlmap.priors import Jeffreys
 from mlmap.priors.terms import Assignment, assign
 from mlmap.reading import described, on_device
@@ -34,6 +36,8 @@ from mlmap.regression.sample import Sample, offset_of
 from mlmap.regression.specification import Keywords
 from mlmap.regression.table import COPY_CELLS
 from mlmap.solvers.strategy import WIDE
+
+_MANY_ROWS = 10_000
 
 
 class Model:
@@ -282,6 +286,8 @@ class Model:
     def _problem(self) -> Problem:
         linear: Any = self._likelihood()
         self.likelihood, start = on_device(linear, self.options.device), self.layout.start
+        if self.likelihood is linear and self._can_condense(linear):
+            self.likelihood = Condensed(linear, start)
         problem = Problem(
             self.layout,
             self.likelihood,
@@ -308,6 +314,18 @@ class Model:
             )
             if isinstance(self.keywords.prior, Jeffreys)
             else problem
+        )
+
+    def _can_condense(self, linear: LinearLikelihood) -> bool:
+        """Whether the rows are many, and matter only through the squares of their residuals."""
+        observation, width = self.observation, linear.predictors[0].design.width
+        squares = observation.family is gaussian and observation.link == "identity"
+        alike = observation.columns == ("y",) and len(self.built) == 1
+        return (
+            (squares and alike and not self.reusable and self.options.solver is None)
+            and 0 < width <= min(WIDE, linear.n_rows // 4)
+            and linear.n_rows > _MANY_ROWS
+            and all(np.ptp(sigma) == 0 for sigma in linear.columns[1:])
         )
 
     def assignment(self, prior: Any) -> Assignment:
@@ -338,13 +356,16 @@ class Model:
         self.spec.check_unchanged()
         if self._summed() != self._checksums:
             raise ValueError("The table has changed.")
+        if isinstance(old := problem.likelihood, Condensed):  # which would not read the rows again
+            return replace(problem, likelihood=Condensed(old.rows, old.near))
         return problem
 
     def _summed(self) -> list[int]:
         """Return checksums of a table that the likelihood may have copied, and so cannot watch."""
         table = self.sample.table
         vectors = table.vectors() if COPY_CELLS < table.cells <= 2 * COMPACT else []
-        return [checksum(vector) for vector in vectors if not is_resident(vector)]
+        vectors = [vector for vector in vectors if not is_resident(vector)]
+        return map_blocks(checksum, vectors) if vectors else []
 
     def curve(self) -> Any:
         """Return the user's mean function on the training rows, of which here there is none."""

@@ -13,6 +13,7 @@ from mlmap.inference.record import row_key
 from mlmap.inference.search import Outcome
 from mlmap.objective.data import is_frame
 from mlmap.objective.team import Team
+from mlmap.objective.workers import serial_blas
 from mlmap.priors.terms import with_priors
 from mlmap.regression.expressions import expression
 from mlmap.regression.model import Model
@@ -65,7 +66,7 @@ def model_of(
 
 def finish(build: Callable[[], Model], team: Team | None = None) -> RegressionFit:
     """Build a model, add its priors, solve it, and return the result or raise."""
-    with (team or Team()).together():
+    with (team or Team()).together(), serial_blas():
         model = build()
         result = solved(model)
     return delivered(result, model.options)

@@ -9,7 +9,7 @@ import numpy as np
 
 from mlmap.errors import whole
 from mlmap.objective.base import Array, Likelihood
-from mlmap.objective.compiling import in_float64
+from mlmap.objective.compiling import in_float64, jitted
 from mlmap.objective.derivatives import Block, loss
 from mlmap.objective.devices import Placement, host
 from mlmap.objective.function import FunctionLikelihood
@@ -102,7 +102,7 @@ def descend(
 
         return jax.lax.scan(step, (z, state), batches)
 
-    run, random = in_float64(jax.jit(run)), generator(seed)
+    run, random = jitted(run), generator(seed)
     z, state = in_float64(lambda z: jax.tree.map(jnp.asarray, (z, optimizer.init(jnp.asarray(z)))))(
         x * scale
     )

@@ -118,7 +118,8 @@ def _rough_fit(sample: Objective, x: Array, manner: Manner, thinning: float) -> 
         return None
     if solution is not None:
         return point
-    enough = _sampling_noise(sample, thinning)
+    # Each step costs a Hessian, and within the noise itself it buys nothing.
+    enough = _sampling_noise(sample, thinning) * (10 if sample.costly_curvature else 1)
     return trust_region(sample, point, unit_of(point), quiet, manner, enough).point
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlmap.objective.base import Array, Objective, Point
-from mlmap.solvers.local import EPS, Manner, Solution, dead, filled, scales, spectrum
+from mlmap.solvers.local import EPS, Manner, Solution, dead, filled, scales, spectrum, whiten
 from mlmap.solvers.progress import Progress
 
 MAX_STEPS = 1500
@@ -57,24 +57,40 @@ def first_radius(x: Any, scale: Any, slopes: Any, bold: bool, xp: Any = np) -> A
 
 
 class Model(NamedTuple):
-    """The quadratic model in the eigenbasis of the scaled Hessian, less its dead directions."""
+    """The quadratic model along uncoupled directions, each one long in the scaled coordinates."""
 
     values: Array
     directions: Array
     slopes: Array
+    root: Array  # of the inverse Hessian, with its eigenvalues taken as positive
 
     @classmethod
     def at(cls, objective: Objective, point: Point, scale: Array) -> "Model":
+        """Return the model in the eigenbasis of the scaled Hessian, less its dead directions."""
         values, directions = spectrum(objective, point, scale)
         slopes = point.gradient @ directions
         live = ~dead(values, slopes, point, scale)
-        return cls(values[live], directions[:, live], slopes[live])
+        values, directions = values[live], directions[:, live]
+        root = directions / np.sqrt(np.maximum(abs(values), 1e-300))
+        return cls(values, directions, slopes[live], root)
+
+    @classmethod
+    def along_newton(cls, point: Point, scale: Array, radius: float) -> "Model | None":
+        """Return the model along Newton's step alone, if that is plain and within `radius`."""
+        root = whiten(point.hessian)
+        if root is None:
+            return None
+        step = -root @ (point.gradient @ root)
+        length, slope = np.linalg.norm(scale * step), point.gradient @ step
+        if not 0 < length < radius:
+            return None
+        slopes = np.array([slope / length])
+        return cls(-slopes / length, step[:, None] / length, slopes, root)
 
     def decrement(self, gradient: Array) -> float:
         """Return the squared Newton decrement that this gradient would have."""
-        return float(
-            ((gradient @ self.directions) ** 2 / np.maximum(abs(self.values), 1e-300)).sum()
-        )
+        whitened = gradient @ self.root
+        return float(whitened @ whitened)
 
 
 def trust_region(
@@ -93,10 +109,11 @@ def trust_region(
     peak, radius, last, fading = scales(point.hessian), 0.0, point, np.inf
     for _ in range(MAX_STEPS):
         scale = filled(peak, point.x)
+        reach = radius or first_radius(point.x, scale, point.gradient / scale, bold)
         if not bold:  # a coordinate that happens to have no effect here must not leap away
-            reach = radius or first_radius(point.x, scale, point.gradient, bold)
             scale = np.clip(reach / (LEAP * (1 + abs(point.x))), scale, 1e8 * scale)
-        model = Model.at(objective, point, scale)
+        model = Model.along_newton(point, scale, reach) if bold else None
+        model = model or Model.at(objective, point, scale)
         decrement = model.decrement(point.gradient)
         if not len(model.values) or (decrement < enough * unit and model.values.min() > 0):
             break
@@ -105,7 +122,7 @@ def trust_region(
             return Solution(last, peak)
         if manner is Manner.WARY and decrement > unit:
             model = model._replace(values=abs(model.values))
-        radius = radius or first_radius(point.x, scale, model.slopes, bold)
+        radius = radius or first_radius(point.x, scale, point.gradient / scale, bold)
         trial, radius, newton = _search(objective, point, model, radius, unit)
         if trial is None:
             break
@@ -139,7 +156,7 @@ def _search(
             ratio = 1.0
         elif is_noise:
             return None, radius, False
-        elif ratio < 0.75 and trial.finite and not objective.costly_curvature:
+        elif ratio < 0.75 and trial.finite and len(step) > 1 and not objective.costly_curvature:
             trial = _corrected(objective, model, step, trial)
             ratio = (point.value - trial.value) / promised
         if ratio > 1e-4 and trial.hessian is None:

@@ -1,0 +1,86 @@
+"""Rows whose density sees only the square of a residual, condensed without loss to a few.
+
+Any rows with the same cross-products and the same total weight then have the same likelihood.
+"""
+
+import operator
+from functools import cached_property
+
+import numpy as np
+from scipy.linalg import lapack
+
+from mlmap.objective.base import Array, Curvature, Objective, Point
+from mlmap.objective.design import Dense, Design, Rows
+from mlmap.objective.linear import LinearLikelihood, Predictor
+from mlmap.objective.workers import fold_blocks
+
+_CONDITION = 1e-6  # of the cross-products, below which the rows themselves keep more digits
+
+
+class Condensed(LinearLikelihood):
+    """`rows`, of one predictor, read once for every value and derivative of their sum.
+
+    The density must be linear in the squared difference of its first column and its predictor, and
+    any other column constant. Residuals are taken at `near`, so that a good fit costs no digits.
+    """
+
+    def __init__(self, rows: LinearLikelihood, near: Array) -> None:
+        super().__init__(rows.density, rows.predictors, rows.columns, rows.weights)
+        self.rows, self.near = rows, near
+
+    @cached_property
+    def few(self) -> LinearLikelihood:
+        """One row more than there are coefficients, or all of them if they are nearly collinear."""
+        products: Array = fold_blocks(self._products, self.rows.blocks, operator.add)
+        scale, size = np.sqrt(products.diagonal()), len(products)
+        if not (np.isfinite(scale) & (scale > 0)).all():
+            return self.rows
+        factor, failed = lapack.dpotrf(products / scale / scale[:, None], clean=True)
+        if failed or lapack.dpocon(factor, 1.0)[0] < _CONDITION:
+            return self.rows
+        weight = (self.total_weight or 0.0) / size
+        matrix, residuals = np.hsplit(factor * scale / weight**0.5, [size - 1])
+        y = residuals[:, 0] + matrix @ self.near[: size - 1]
+        return LinearLikelihood(
+            self.density,
+            [Predictor(Design([Dense(matrix.copy())], size))],
+            [y, *(np.full(size, column[0]) for column in self.columns[1:])],
+            np.full(size, weight),
+        )
+
+    def _products(self, block: LinearLikelihood) -> Array:
+        """Return the weighted cross-products of a block's columns and its residuals."""
+        design = block.predictors[0].design.loaded()
+        residuals = block.columns[0] - block._predict([design], self.near)[0]
+        weights = np.ones(block.n_rows) if block.weights is None else block.weights
+        whole = Design([*design.pieces, Dense(residuals[:, None])], block.n_rows)
+        return whole.cross(whole, weights)
+
+    def slope(self, x: Array) -> Point:
+        return self.few.slope(x)
+
+    def expand(self, x: Array) -> Point:
+        return self.few.expand(x)
+
+    def curvature(self, x: Array) -> Curvature:
+        return self.few.curvature(x)
+
+    def restricted(self, x: Array, free: Array) -> Objective:
+        return self.few.restricted(x, free)
+
+    def thinned(self, stride: int) -> Objective | None:
+        return self.few.thinned(stride)
+
+    @property
+    def costly_curvature(self) -> bool:
+        return self.few.costly_curvature
+
+    @property
+    def blocks(self) -> list[LinearLikelihood]:
+        return self.rows.blocks
+
+    def take(self, rows: Rows) -> "Condensed":
+        return Condensed(self.rows.take(rows), self.near)
+
+    def reweighted(self, weights: Array) -> "Condensed":
+        return Condensed(self.rows.reweighted(weights), self.near)
