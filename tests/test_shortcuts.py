@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy import sparse
+from scipy.special import expit
 
 import mlmap
 from mlmap import FitWarning
@@ -98,6 +99,19 @@ def test_a_kink_in_the_prior_alone_holds_its_parameter(rows):
     fit = mlmap.regress(*rows, prior={"sigma": mlmap.priors.Laplace(1, 1e-4)})
     assert_allclose(fit.params["sigma"], 1, rtol=1e-9)
     assert_allclose(fit.coef, mlmap.regress(*rows).coef, rtol=1e-6)
+
+
+@pytest.mark.parametrize("rare", [False, True])
+def test_a_long_lasso_meets_its_optimality_conditions(rare, random):
+    X = random.normal(size=(25_000, 50))
+    if rare:  # in none of the rows that a stride of five takes
+        X[:, 0] = 100.0 * (np.arange(len(X)) % 1000 == 1)
+    y = random.random(len(X)) < expit(X[:, :10].sum(1) / 50)
+    coef = mlmap.regress(X, y, "bernoulli", prior=mlmap.priors.Laplace(scale=0.02)).coef.to_numpy()
+    pull = (y - expit(X @ coef[1:] + coef[0])) @ X * 0.02
+    assert 10 <= np.count_nonzero(coef[1:]) < 50
+    assert_allclose(pull[coef[1:] != 0], np.sign(coef[1:][coef[1:] != 0]), atol=1e-6)
+    assert (abs(pull) <= 1 + 1e-6).all()
 
 
 @settings(max_examples=30)

@@ -1,16 +1,17 @@
 """Proximal Newton, for a smooth objective plus an L1 term. Its zeros are exact."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import lapack
 
 from mlmap.objective.base import Array, Line, Objective, Point, Sum
-from mlmap.solvers.local import EPS, filled, scales
+from mlmap.solvers.local import EPS, filled, scales, whiten
 from mlmap.solvers.progress import Progress
 from mlmap.solvers.trust_region import CLOSE
 
 _MAX_STEPS = 300
+_STRIDE = 5  # of the rows whose Hessian serves for as long as it can
 _JOINING = 100  # coordinates, at least, that may join the working set at once
 
 
@@ -67,16 +68,19 @@ def _newton(
     objective: Objective, lasso: Lasso, point: Point, enough: float, progress: Progress
 ) -> tuple[Point, float]:
     """Take steps until one gains less than `enough`. Returns the last point and the last gain."""
-    hessian, gain, before = None, np.inf, np.inf
+    hessian: Any = None
+    gain, before = np.inf, np.inf
+    sample = objective.thinned(_STRIDE) if objective.costly_curvature else None
     for _ in range(_MAX_STEPS):
         # While steps shrink fast, the last Hessian is still good and saves most of the work.
-        if (
-            hessian is None
-            or gain > 0.1 * before
-            or gain > 0.02 * abs(point.value)
-            or not objective.costly_curvature
-        ):
-            hessian = objective.expand(point.x).hessian
+        far = hessian is None or gain > 0.02 * abs(point.value)
+        if far or gain > 0.1 * before or not objective.costly_curvature:
+            rough = (
+                sample.expand(point.x).hessian if sample and far and gain <= before / 2 else None
+            )
+            if rough is None or whiten(rough) is None:  # as when it has missed a rare level
+                sample, rough = None, objective.expand(point.x).hessian
+            hessian = rough
         if not np.isfinite(hessian).all():
             break
         offset = point.x - lasso.centre
