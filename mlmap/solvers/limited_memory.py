@@ -15,7 +15,8 @@ from mlmap.solvers.progress import Progress
 from mlmap.solvers.proximal import Lasso
 
 _MEMORY = 6
-_CALM = 3  # steps in a row that must promise little, as one alone can do so by chance
+# Steps in a row that must promise little, or a tenth of the last, as one can do so by chance.
+_CALM = 3
 
 # A rough inverse Hessian at one point, as a function of a vector.
 Preconditioner = Callable[[Array], Array]
@@ -52,7 +53,7 @@ def limited_memory(
     if the objective is convex; otherwise only its curvature can show that.
     """
     with np.errstate(all="ignore"), serial_blas():
-        point, calm = objective.slope(x), 0
+        point, calm, decrement = objective.slope(x), 0, 0.0
         value = point.value + (lasso.value(x) if lasso else 0.0)
         pairs: deque[_Pair] = deque(maxlen=_MEMORY)
         for _ in range(max_steps if point.finite else 0):
@@ -61,9 +62,11 @@ def limited_memory(
                 slope, step = point.gradient, _direction(point.gradient, pairs, precondition)
             else:
                 slope, step = _orthant_direction(lasso, point, pairs, precondition)
-            decrement = -float(slope @ step)
-            calm = calm + 1 if 0 <= decrement < enough else 0
-            if calm == _CALM or 0 <= decrement < 1e-4 * enough:
+            decrement, before = -float(slope @ step), decrement
+            calm = calm + 1 if 0 <= decrement < max(enough, before / 10) else 0
+            if 0 <= decrement < (enough if calm >= _CALM else 1e-4 * enough):
+                if lasso is None and decrement < min(before / 10, 1e-8 * abs(value)):
+                    return Stop(point.x + step, value - decrement / 2, True)  # sure without a look
                 return Stop(point.x, value, True)
             found = _line_search(objective, lasso, point, value, step, decrement)
             if found is None:
