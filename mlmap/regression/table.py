@@ -246,6 +246,9 @@ def _all_finite(array: Array) -> bool:
     with np.errstate(all="ignore"), jax.enable_x64(True):
         if array.ndim < 2 or is_resident(array):
             return bool(np.isfinite(array.sum()))
-        ones = np.ones(array.shape[1], array.dtype)
-        sums = map_blocks(lambda rows: (array[rows] @ ones).sum(), row_slices(len(array), 2**16))
+        lines = array.T if array.flags.f_contiguous else array
+        ones, size = np.ones(lines.shape[1], array.dtype), 2**22 // (lines.shape[1] or 1) + 1
+        sums = map_blocks(
+            lambda rows: np.dot(lines[rows], ones).sum(), row_slices(len(lines), size)
+        )
         return bool(np.isfinite(sums).all())

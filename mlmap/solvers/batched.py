@@ -25,11 +25,9 @@ from mlmap.solvers.trust_region import LEAP, descent, first_radius, resized
 
 MAX_SIZE = 64  # parameters, past which single fits are as quick
 _MAX_STEPS = 80
-_CHUNK_CELLS = (
-    2**14
-)  # rows or Hessian entries of all the members in one call, so that they stay in cache
+_CHUNK_ROWS = 2**14  # of all the members in one call, so that they stay in cache
 _PILOTS = 64
-_CLOSE, _PROBE, _CONDITION = 1e-15, 1e-3, 1e-7
+_CLOSE, _PROBE, _CONDITION = 1e-13, 1e-3, 1e-7
 _SEARCHING, _PROBING, _CLEAR, _DOUBTFUL = range(4)
 
 
@@ -105,7 +103,7 @@ def _advance(state: State, found: Any) -> State:
     # Close, or after a step so small that Newton's method must have squared it, at rounding level.
     left, unit = (slopes**2 / values).sum(), jnp.minimum(abs(value), 1.0)
     close = convex & (
-        (left < _CLOSE * unit) | (~first & (jnp.maximum(left, promised) < 1e4 * _CLOSE * unit))
+        (left < _CLOSE * unit) | (~first & (jnp.maximum(left, promised) < 100 * _CLOSE * unit))
     )
     stride = vectors @ descent(values, slopes, radius, jnp)[0] / scale
     stride /= jnp.maximum((abs(stride) / (LEAP * (1 + abs(x)))).max(), 1.0)
@@ -116,10 +114,6 @@ def _advance(state: State, found: Any) -> State:
     )
     new = State(x, value, gradient, hessian, peak, radius, trial, root, phase)
     return jax.tree.map(partial(jnp.where, state.phase < _CLEAR), new, state)
-
-
-def _step(state: State, found: Any) -> State:
-    return compiled(_advance, jax.vmap(_advance))(state, found)
 
 
 def solve_many(
@@ -135,8 +129,10 @@ def solve_many(
         jax.vmap(lambda x, b, others: _evaluate(graphs, x, [b, *others]), (0, members.axes, None)),
     )
 
-    def run(x: Array, block: Block) -> Any:
-        return evaluate(x, block, others)
+    advance = compiled(_advance, jax.vmap(_advance))  # apart, as every model shares it
+
+    def run(state: State, block: Block) -> State:
+        return advance(state, evaluate(state.trial, block, others))
 
     if placement is not None:
         state = _on_device(run, members, placement, progress)
@@ -185,37 +181,28 @@ def _block_of(members: Members, chosen: Array, put: Callable[[Any, bool], Any]) 
 
 
 def _on_host(
-    run: Callable[..., Any], members: Members, places: Array, start: Array, progress: Progress
+    run: Callable[..., State], members: Members, places: Array, start: Array, progress: Progress
 ) -> State:
-    state, size = _initial(start), start.shape[1]
-    found = np.zeros((len(start), size + 1, size + 1))
-
-    def in_chunks(function: Callable[[Array], None], chosen: Array, most: int) -> None:
-        chunk = 2 ** int(np.log2(np.clip(min(most, 2 * len(members.start) - 1), 1, 256)))
-        map_blocks(
-            function, [np.resize(chosen[part], chunk) for part in row_slices(len(chosen), chunk)]
-        )
-
-    def evaluate(chosen: Array) -> None:
-        block = _block_of(members, places[chosen], lambda array, _: np.asarray(array))
-        found[chosen] = run(state.trial[chosen], block)
+    state = _initial(start)
+    most = min(_CHUNK_ROWS // members.block.weights.shape[1], 2 * len(members.start) - 1)
+    chunk = 2 ** int(np.log2(np.clip(most, 1, 256)))
 
     def advance(chosen: Array) -> None:
-        for whole, part in zip(state, _step(State(*(a[chosen] for a in state)), found[chosen])):
+        block = _block_of(members, places[chosen], lambda array, _: np.asarray(array))
+        for whole, part in zip(state, run(State(*(a[chosen] for a in state)), block)):
             whole[chosen] = part
 
     for _ in range(_MAX_STEPS):
         active = np.flatnonzero(state.phase < _CLEAR)
         if not len(active):
             break
-        in_chunks(evaluate, active, _CHUNK_CELLS // members.block.weights.shape[1])
-        in_chunks(advance, active, _CHUNK_CELLS // size**2)
+        map_blocks(advance, [np.resize(active[p], chunk) for p in row_slices(len(active), chunk)])
         progress.step(count=int((state.phase[active] == _CLEAR).sum()))
     return state
 
 
 def _on_device(
-    run: Callable[..., Any], members: Members, placement: Placement, progress: Progress
+    run: Callable[..., State], members: Members, placement: Placement, progress: Progress
 ) -> State:
     """Advance all the members at once: a device is better kept full than spared finished ones."""
     count = len(members.start)
@@ -223,7 +210,7 @@ def _on_device(
     block = _block_of(members, chosen, placement.put)
     state = State(*(placement.put(array, True) for array in _initial(members.start[chosen])))
     for _ in range(_MAX_STEPS):
-        state = _step(state, run(state.trial, block))
+        state = run(state, block)
         if np.asarray(state.phase).min() >= _CLEAR:
             break
     state = State(*(np.array(array)[:count] for array in state))
