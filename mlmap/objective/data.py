@@ -118,7 +118,7 @@ def _from_objects(array: Array) -> Any:
 
 
 def _factor(values: Any) -> pd.Categorical:
-    codes, levels = pd.factorize(values, sort=True)
+    codes, levels = pd.factorize(getattr(values, "array", values), sort=True)
     return pd.Categorical.from_codes(codes, pd.Index(np.asarray(levels, object)), validate=False)
 
 
