@@ -1,6 +1,7 @@
 """Probabilistic principal component analysis."""
 
 import operator
+from contextlib import nullcontext
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
@@ -15,11 +16,12 @@ from mlmap.objective.base import Array
 from mlmap.objective.parameters import Layout
 from mlmap.objective.special import HALF_LOG_2PI
 from mlmap.objective.staging import by_rows
-from mlmap.objective.workers import fold_blocks, row_slices
+from mlmap.objective.workers import fold_blocks, row_slices, serial_blas
 from mlmap.reading import likelihood_of
 from mlmap.solvers.limited_memory import limited_memory
 from mlmap.solvers.progress import Progress
 
+_SMALL = 150  # rows or columns
 _ROUGH = 1e-7  # of the largest variance: below it, a cross-product has lost half its digits
 _NONE = 1e-22  # likewise: below it, a variance is rounding
 
@@ -128,7 +130,9 @@ class PCA(Model):
         n, width = rows.shape
         if q > min(n, width):
             raise ValueError(f"n_components is {q}, but X has {n} rows and {width} columns.")
-        with Progress(self.progress) as bar:
+        # NumPy and SciPy each have a BLAS, whose threads only hinder each other on small matrices.
+        threads = serial_blas() if min(n, width) < _SMALL else nullcontext()
+        with Progress(self.progress) as bar, threads:
             axes, stationary = _closed_form(rows, q, bar), True
             if axes is None:
                 axes, value, stationary = _with_gaps(rows, q, self.seed, bar)
