@@ -14,7 +14,8 @@ from scipy.special import expit
 import mlmap
 from mlmap import FitWarning
 from mlmap.objective.condensed import Condensed
-from mlmap.objective.design import Dense, Design, Ones
+from mlmap.objective.design import Design
+from mlmap.objective.pieces import Dense, Ones
 
 N = 12_000
 

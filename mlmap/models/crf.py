@@ -11,7 +11,7 @@ from mlmap.errors import listing
 from mlmap.models import chains, penalty, tokens
 from mlmap.models.base import Model, learnt
 from mlmap.objective.base import Array, Held, Objective, Sum
-from mlmap.objective.design import Sparse
+from mlmap.objective.pieces import Sparse
 from mlmap.objective.products import ProductObjective, Share
 from mlmap.objective.staging import evaluate
 from mlmap.objective.workers import thread_count

@@ -10,8 +10,9 @@ import numpy as np
 from scipy.linalg import lapack
 
 from mlmap.objective.base import Array, Curvature, Objective, Point
-from mlmap.objective.design import Dense, Design, Rows
+from mlmap.objective.design import Design
 from mlmap.objective.linear import LinearLikelihood, Predictor
+from mlmap.objective.pieces import Dense, Rows
 from mlmap.objective.workers import fold_blocks
 
 _CONDITION = 1e-6  # of the cross-products, below which the rows themselves keep more digits

@@ -24,9 +24,10 @@ from mlmap.objective.base import (
     total,
 )
 from mlmap.objective.data import Dataset
-from mlmap.objective.design import Dense, Design, Ones, Rows
+from mlmap.objective.design import Design
 from mlmap.objective.function import FunctionLikelihood
 from mlmap.objective.kernel import RowDensity
+from mlmap.objective.pieces import Dense, Ones, Rows
 from mlmap.objective.program import Program
 from mlmap.objective.workers import fold_blocks, map_blocks, row_slices, thread_count
 

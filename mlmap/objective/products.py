@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from mlmap.objective.base import Array, Curvature, Objective, Point, add_points, unit_columns
-from mlmap.objective.design import Sparse
+from mlmap.objective.pieces import Sparse
 from mlmap.objective.staging import staged
 from mlmap.objective.workers import fold_blocks
 

@@ -11,9 +11,10 @@ from mlmap.errors import listing
 from mlmap.inference.problem import Problem
 from mlmap.inference.quantities import of_natural_values
 from mlmap.objective.base import Array
-from mlmap.objective.design import Dense, Design, Sparse
+from mlmap.objective.design import Design
 from mlmap.objective.kernel import RowDensity
 from mlmap.objective.linear import LinearLikelihood, Predictor
+from mlmap.objective.pieces import Dense, Sparse
 from mlmap.priors.densities import Jeffreys, Laplace, Prior
 from mlmap.solvers.proximal import Lasso
 

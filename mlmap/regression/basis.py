@@ -11,8 +11,9 @@ import scipy.linalg
 from scipy import sparse
 
 from mlmap.objective.base import Array
-from mlmap.objective.design import Dense, Design
+from mlmap.objective.design import Design
 from mlmap.objective.devices import is_resident, rows_of
+from mlmap.objective.pieces import Dense
 from mlmap.regression.recipes import Built
 from mlmap.solvers.local import whiten
 from mlmap.solvers.strategy import WIDE

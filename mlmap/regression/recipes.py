@@ -11,7 +11,8 @@ from scipy import sparse
 
 from mlmap.errors import listing
 from mlmap.objective.base import Array
-from mlmap.objective.design import Codes, Columns, Dense, Design, Ones, Piece, Sparse
+from mlmap.objective.design import Design
+from mlmap.objective.pieces import Codes, Columns, Dense, Ones, Piece, Sparse
 from mlmap.regression.expressions import expression
 from mlmap.regression.factors import Encoded, Factor
 from mlmap.regression.parsing import Term, codings

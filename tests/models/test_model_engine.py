@@ -5,8 +5,8 @@ import numpy as np
 from numpy.testing import assert_allclose
 from scipy import sparse
 
-from mlmap.objective.design import Sparse
 from mlmap.objective.parameters import Layout
+from mlmap.objective.pieces import Sparse
 from mlmap.objective.products import ProductObjective, Share
 from mlmap.objective.staging import evaluate
 from mlmap.reading import likelihood_of
