@@ -28,7 +28,7 @@ def main():
         )
     ax.axvline(1, color="0.3", linewidth=0.8)
     ax.set(
-        xscale="log", xlim=(0.5, 120), xlabel="speed relative to the fastest peer, at equal loss"
+        xscale="log", xlim=(0.5, 300), xlabel="speed relative to the fastest peer, at equal loss"
     )
     ax.set_xticks([0.5, 1, 2, 5, 10, 20], ["0.5x", "1x", "2x", "5x", "10x", "20x"])
     ax.minorticks_off()

@@ -24,13 +24,13 @@ def tall():
     yield (
         "linear, 1M × 100",
         lambda: mlmap.regress(X, y),
-        "one read, for missing values, and XᵀX",
+        "one read for missing values, and XᵀX",
         lambda: (check(), square()),
     )
     yield (
         "logistic, 1M × 100",
         lambda: mlmap.regress(X, binary, "bernoulli"),
-        "that read, and the two products of four gradients",
+        "one read for missing values, and four gradients by BLAS",
         lambda: (check(), [gradient() for _ in range(4)]),
     )
 
@@ -42,7 +42,7 @@ def lasso():
     yield (
         "lasso logistic, 20,000 × 1,500",
         lambda: mlmap.regress(X, y, "bernoulli", prior=prior),
-        "five reads: that one, and four to choose and confirm the working set",
+        "one read for missing values, and four for the working set",
         lambda: [y @ X for _ in range(5)],
     )
 
