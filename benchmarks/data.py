@@ -32,6 +32,14 @@ def events(signal, seed=1):
     return (np.random.default_rng(seed).random(len(signal)) < expit(signal)).astype(float)
 
 
+def lasso_problem():
+    """Return wide columns of which 60 matter, their events, and the lasso's strength."""
+    X = columns(20_000, 1500, scaled=False)[0]
+    y = events(X[:, :60] @ np.random.default_rng(1).normal(0, 0.3, 60))
+    X = np.asfortranarray(X)  # the order that coordinate descent prefers
+    return X, y, abs(X.T @ (y - y.mean())).max() / 20
+
+
 def joined(model):
     """Return a scikit-learn style model's intercept and coefficients as one vector."""
     return np.append(model.intercept_, model.coef_)

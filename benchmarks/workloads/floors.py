@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import log_wright_bessel
 
 import mlmap
-from benchmarks.data import columns, events
+from benchmarks.data import columns, events, lasso_problem
 from benchmarks.harness import seconds, timed, warm
 from mlmap.objective.workers import map_blocks, row_slices
 
@@ -36,9 +36,8 @@ def tall():
 
 
 def lasso():
-    X = np.asfortranarray(columns(20_000, 1500, scaled=False)[0])
-    y = events(X[:, :60] @ np.random.default_rng(1).normal(0, 0.3, 60))
-    prior = mlmap.priors.Laplace(scale=20 / abs(X.T @ (y - y.mean())).max())
+    X, y, strength = lasso_problem()
+    prior = mlmap.priors.Laplace(scale=1 / strength)
     yield (
         "lasso logistic, 20,000 × 1,500",
         lambda: mlmap.regress(X, y, "bernoulli", prior=prior),

@@ -7,7 +7,7 @@ import skglm
 from glum import GeneralizedLinearRegressor
 
 import mlmap
-from benchmarks.data import columns, cross_entropy, events, joined
+from benchmarks.data import cross_entropy, joined, lasso_problem
 from benchmarks.harness import Job, ladder
 
 
@@ -16,11 +16,8 @@ def jobs():
     import adelie
 
     os.sched_setaffinity(0, cores)  # its OpenMP pins this thread, and so everyone else, to one core
-    random, (X, _) = np.random.default_rng(1), columns(20_000, 1500, scaled=False)
-    y = events(X[:, :60] @ random.normal(0, 0.3, 60))
-    X, n = np.asfortranarray(X), len(y)  # the order that coordinate descent prefers
-    top = abs(X.T @ (y - y.mean())).max()
-    strength = top / 20
+    X, y, strength = lasso_problem()
+    n = len(y)
 
     def by_glum(tol):
         model = GeneralizedLinearRegressor(

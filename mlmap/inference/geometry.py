@@ -12,7 +12,6 @@ from mlmap.solvers.local import (
     DEAD,
     EPS,
     MISMATCH,
-    dead,
     filled,
     is_quadratic,
     probe_lengths,
@@ -21,6 +20,7 @@ from mlmap.solvers.local import (
     spectrum,
     whiten,
 )
+from mlmap.solvers.trust_region import Model
 
 
 class Split(NamedTuple):
@@ -41,10 +41,7 @@ def jitter(objective: Objective, point: Point) -> Array:
 
 def yardsticks(objective: Objective, point: Point) -> Array:
     """Return one standard error along every direction that has any curvature or slope."""
-    scale = filled(scales(point.hessian), point.x)
-    values, directions = spectrum(objective, point, scale)
-    live = ~dead(values, point.gradient @ directions, point, scale)
-    return directions[:, live] / np.sqrt(np.maximum(abs(values[live]), 1e-300))
+    return Model.at(objective, point, filled(scales(point.hessian), point.x)).root
 
 
 def by_rank(objective: Objective, point: Point) -> tuple[Array, Array]:

@@ -7,9 +7,8 @@ import operator
 from functools import cached_property
 
 import numpy as np
-from scipy.linalg import lapack
 
-from mlmap.objective.base import Array, Curvature, Objective, Point
+from mlmap.objective.base import Array, Curvature, Objective, Point, scaled_cholesky
 from mlmap.objective.design import Design
 from mlmap.objective.linear import LinearLikelihood, Predictor
 from mlmap.objective.pieces import Dense, Rows
@@ -33,12 +32,10 @@ class Condensed(LinearLikelihood):
     def few(self) -> LinearLikelihood:
         """One row more than there are coefficients, or all of them if they are nearly collinear."""
         products: Array = fold_blocks(self._products, self.rows.blocks, operator.add)
-        scale, size = np.sqrt(products.diagonal()), len(products)
-        if not (np.isfinite(scale) & (scale > 0)).all():
+        found, size = scaled_cholesky(products, _CONDITION), len(products)
+        if found is None:
             return self.rows
-        factor, failed = lapack.dpotrf(products / scale / scale[:, None], clean=True)
-        if failed or lapack.dpocon(factor, 1.0)[0] < _CONDITION:
-            return self.rows
+        factor, scale = found
         weight = (self.total_weight or 0.0) / size
         matrix, residuals = np.hsplit(factor * scale / weight**0.5, [size - 1])
         y = residuals[:, 0] + matrix @ self.near[: size - 1]

@@ -1,7 +1,6 @@
 """A design matrix as pieces side by side, and the cross-products between them."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -14,13 +13,13 @@ from mlmap.objective.workers import row_slices
 _GRAM_CELLS = 2**18  # 2 MB, which stays in cache from its copy to its product
 
 
-def _gram(pieces: Sequence[Any], weights: Array) -> Array:
-    """Return ``Aᵀ diag(weights) A`` for dense pieces side by side, and no negative weight.
+def _gram(design: "Design", weights: Array) -> Array:
+    """Return ``Aᵀ diag(weights) A`` for a design of dense pieces, and no negative weight.
 
     As a product of a matrix with itself, this takes BLAS half the work.
     """
-    edges = [0, *accumulate(piece.width for piece in pieces)]
-    even, width = weights.min() == weights.max(), edges[-1]
+    pieces: list[Any] = design.pieces
+    even, width = weights.min() == weights.max(), design.width
     by_column = all(getattr(piece, "by_column", True) for piece in pieces) or width < 16
     parts = row_slices(len(weights), max(_GRAM_CELLS // width, 2 * width))
     scratch, gram = np.empty(parts[0].stop * width), np.zeros((width, width))
@@ -28,8 +27,8 @@ def _gram(pieces: Sequence[Any], weights: Array) -> Array:
         count = rows.stop - rows.start
         matrix = scratch[: count * width].reshape(count, width, order="F" if by_column else "C")
         factor = None if even else np.sqrt(weights[rows])[:, None]
-        for piece, first, last in zip(pieces, edges, edges[1:]):
-            piece.write(rows, factor, matrix[:, first:last])
+        for piece, columns in zip(pieces, design.parts):
+            piece.write(rows, factor, matrix[:, columns])
         gram += np.dot(matrix.T, matrix)
     return gram * weights[0] if even else gram
 
@@ -42,7 +41,7 @@ def _cross(a: Piece, b: Piece, weights: Array) -> Array:
         return _cross(b, a, weights).T
     if isinstance(a, Dense):
         if a is b and weights.min() >= 0:
-            return _gram([a], weights)
+            return _gram(Design([a], a.n_rows), weights)
         narrower = isinstance(b, Dense) and b.width < a.width
         return _cross(b, a, weights).T if narrower else b.rmatvec(a.source.T * weights)
     if isinstance(a, Codes) and isinstance(b, Codes):
@@ -108,7 +107,7 @@ class Design:
         """Return ``selfᵀ diag(weights) other``."""
         dense = self.width and all(isinstance(piece, Ones | Dense) for piece in self.pieces)
         if other is self and dense and weights.min() >= 0:
-            return _gram(self.pieces, weights)
+            return _gram(self, weights)
         left = self.centred()
         right = left if other is self else other.centred()
         product = np.empty((self.width, other.width))

@@ -55,9 +55,8 @@ class FunctionLikelihood(Likelihood):
 
     def _block_size(self) -> int:
         if self.placement is None:
-            made = (
-                16 * self.program.whole.graph.largest // max(self.program.length, 1)
-            )  # and its slope
+            # A row also needs room for the largest value that it makes, and for that one's slope.
+            made = 16 * self.program.whole.graph.largest // max(self.program.length, 1)
             most = np.clip(_BLOCK_BYTES // (self._row_bytes + made), 256, _MAX_BLOCK)
         elif any(map(devices.is_resident, self.arrays)):
             return self.placement.rounded(self.length)

@@ -88,10 +88,8 @@ class LinearLikelihood(Likelihood):
 
     @cached_property
     def _slices(self) -> list[slice]:
-        dense_width, step = (
-            sum(group.design.dense_width for group in self.groups),
-            self.density.rows,
-        )
+        dense_width = sum(group.design.dense_width for group in self.groups)
+        step = self.density.rows
         most = max(min(_BLOCK_CELLS // max(dense_width, 1), _BLOCK_ROWS) // step, 1) * step
         count = max(-(-self.n_rows // most), 1)
         if count > 1 or self.n_rows * (dense_width + 8) > _BLOCK_CELLS // 2:
@@ -153,7 +151,8 @@ class LinearLikelihood(Likelihood):
     def _gram(self, designs: list[Design], bends: Array) -> Array:
         by_slot, size = [], 0
         for design, group in zip(designs, self.groups):
-            design = design.centred() if group.count > 1 else design  # once for all its slots
+            if self.density.n_slots > 1:  # once, where `cross` would do it for each pair
+                design = design.centred()
             for _ in range(group.count):
                 by_slot.append((design, slice(size, size + design.width)))
                 size += design.width

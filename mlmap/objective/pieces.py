@@ -139,13 +139,13 @@ class Dense(Piece):
             used = np.flatnonzero(coefficients.any(0))
             if len(used) * (4 if self.by_column else 16) < self.width:
                 return self.select(used).matvec(coefficients[:, used])
-        product = _times(coefficients, self.source.T)
+        product = product_of(coefficients, self.source.T)
         if self.shift is not None:
             product -= (coefficients @ self.shift)[:, None]
         return product
 
     def rmatvec(self, residuals: Array) -> Array:
-        product = _times(residuals, self.source)
+        product = product_of(residuals, self.source)
         if self.shift is not None:
             product -= residuals.sum(-1, keepdims=True) * self.shift
         return product
@@ -178,7 +178,8 @@ class Dense(Piece):
         )
 
 
-def _times(a: Array, b: Array) -> Array:
+def product_of(a: Array, b: Array) -> Array:
+    """Return ``a @ b``, where `b` is large."""
     # `dot` always lets other threads run, but copies a strided matrix; `matmul` does neither.
     return np.dot(a, b) if b.flags.forc else a @ b
 

@@ -123,20 +123,24 @@ def _log_gamma(x: Any) -> Any:
     return jnp.where(x > 0, stirling - jnp.where(small, log(_rising(near)), 0.0), jnp.nan)
 
 
-def _slope(function: Any, x: Any) -> Any:
+def derivative(function: Any, x: Any) -> Any:
+    """Return the slope of an elementwise function at each entry of `x`."""
     return jax.jvp(function, (x,), (jnp.ones_like(x),))[1]
 
 
 def _digamma_series(x: Any) -> Any:
     small, z, near = _shifted(x)
     return (
-        log(z) - 0.5 / z + _slope(_stirling_tail, z) - small * _slope(_rising, near) / _rising(near)
+        log(z)
+        - 0.5 / z
+        + derivative(_stirling_tail, z)
+        - small * derivative(_rising, near) / _rising(near)
     )
 
 
 # One factor for all tangents, where each would otherwise go through the whole series.
 _digamma = jax.custom_jvp(_digamma_series)
-_digamma.defjvps(lambda tangent, _, x: tangent * _slope(_digamma_series, x))
+_digamma.defjvps(lambda tangent, _, x: tangent * derivative(_digamma_series, x))
 _log_gamma.defjvps(lambda tangent, _, x: tangent * _digamma(x))
 
 

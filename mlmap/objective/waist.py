@@ -8,13 +8,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
 from mlmap.objective.graph import Graph, Op, Rules, flatten
 from mlmap.objective.independence import ELEMENTWISE
-from mlmap.objective.special import table_of
+from mlmap.objective.special import derivative, table_of
 
 _MAX_SLOTS = 4  # past this, their pairs take longer to compile than they save
 _GATHERING = ("add", "sub", "mul", "neg")  # what predictors are written with
@@ -53,14 +52,7 @@ class Waist(NamedTuple):
 
 def _partial(function: Callable[[Any], Any], i: int) -> Callable[[Any], Any]:
     """Return each row's derivative of `function` in slot `i`."""
-
-    def derivative(slots: Any) -> Any:
-        def moved(slot: Any) -> Any:
-            return function([*slots[:i], slot, *slots[i + 1 :]])
-
-        return jax.jvp(moved, [slots[i]], [jnp.ones_like(slots[i])])[1]
-
-    return derivative
+    return lambda slots: derivative(lambda v: function([*slots[:i], v, *slots[i + 1 :]]), slots[i])
 
 
 def waist(graph: Graph) -> Waist | None:

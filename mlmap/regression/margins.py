@@ -51,8 +51,7 @@ def effects(
         before, distance, changes = _changes(spec, table, variable)
         base = average(variable, before, 1 / distance)
         for name, after in changes:
-            if len(names) >= _MAX_EFFECTS:
-                raise ValueError(f"marginal_effects is limited to {_MAX_EFFECTS:,} effects.")
+            _require_few(len(names) + 1)
             names.append(name)
             found[name] = found.get(name, 0.0) + average(variable, after, 1 / distance) - base
     names = list(dict.fromkeys(names))
@@ -68,6 +67,11 @@ def effects(
         stacked[:, 0],
         stacked[:, 1:],
     )
+
+
+def _require_few(count: int) -> None:
+    if count > _MAX_EFFECTS:
+        raise ValueError(f"marginal_effects is limited to {_MAX_EFFECTS:,} effects.")
 
 
 def _bent(spec: Specification, table: Table) -> set[str]:
@@ -101,8 +105,7 @@ def _straight(fitted: Fitted, bent: set[str]) -> dict[str, list[tuple[int, int]]
                     (slot, spec.places[name] + k * count + column)
                 )
             slot += 1
-    if len(straight) > _MAX_EFFECTS:
-        raise ValueError(f"marginal_effects is limited to {_MAX_EFFECTS:,} effects.")
+    _require_few(len(straight))
     return straight
 
 

@@ -19,6 +19,7 @@ from mlmap.objective.data import (
     require_same_index,
 )
 from mlmap.objective.devices import is_resident, rows_of
+from mlmap.objective.pieces import product_of
 from mlmap.objective.workers import map_blocks, row_slices
 from mlmap.regression.sources import MATRIX, MatrixColumns, Source
 
@@ -249,6 +250,6 @@ def _all_finite(array: Array) -> bool:
         lines = array.T if array.flags.f_contiguous else array
         ones, size = np.ones(lines.shape[1], array.dtype), 2**22 // (lines.shape[1] or 1) + 1
         sums = map_blocks(
-            lambda rows: np.dot(lines[rows], ones).sum(), row_slices(len(lines), size)
+            lambda rows: product_of(ones, lines[rows].T).sum(), row_slices(len(lines), size)
         )
         return bool(np.isfinite(sums).all())

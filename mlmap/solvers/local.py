@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.linalg import lapack
 
-from mlmap.objective.base import Array, Objective, Point
+from mlmap.objective.base import Array, Objective, Point, scaled_cholesky
 
 EPS = float(np.finfo(float).eps)
 # Eigenvalues of the scaled Hessian below WEAK have lost half their digits and are measured again.
@@ -50,16 +50,10 @@ def filled(scale: Any, x: Any, xp: Any = np) -> Any:
 
 def whiten(hessian: Array, least: float = WEAK) -> Array | None:
     """Return W with ``Wᵀ H W = I``, or None unless H is positive definite and well conditioned."""
-    scale = scales(hessian)
-    if not len(scale):
+    if not len(hessian):
         return hessian
-    if not (scale > 0).all() or not np.isfinite(hessian).all():
-        return None
-    scaled = hessian / scale / scale[:, None]
-    factor, failed = lapack.dpotrf(scaled, clean=True)
-    if failed or lapack.dpocon(factor, 1.0)[0] < least:
-        return None
-    return lapack.dtrtri(factor)[0] / scale[:, None]
+    found = scaled_cholesky(hessian, least)
+    return None if found is None else lapack.dtrtri(found[0])[0] / found[1][:, None]
 
 
 def spectrum(
