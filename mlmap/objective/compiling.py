@@ -12,6 +12,8 @@ from mlmap.objective.graph import differentiating
 from mlmap.objective.stacks import can_deadlock, in_small_stacks
 
 _CACHE_SIZE = 256
+# JAX 0.10 still has XLA's older code generator, which compiles in about half the time.
+_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
 _compiled: OrderedDict[Hashable, Callable[..., Any]] = OrderedDict()
 _lock = threading.Lock()
 
@@ -39,7 +41,7 @@ def jitted(function: Callable[..., Any]) -> Callable[..., Any]:
             outputs = in_small_stacks(found.jaxpr, *jax.tree.leaves(args))
             return jax.tree.unflatten(jax.tree.structure(found.out_info), outputs)
 
-    return in_float64(jax.jit(traced))
+    return in_float64(jax.jit(traced, compiler_options=_OPTIONS))
 
 
 def in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
