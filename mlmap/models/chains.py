@@ -5,6 +5,7 @@ Chains are laid end to end in lanes of equal length, so there is next to no padd
 """
 
 import heapq
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -65,7 +66,9 @@ def log_normalisers(scores: Any, transitions: Any, linked: Any) -> Any:
     moves = jnp.exp(transitions - highest)
     tops = lax.stop_gradient(scores.max(-1))
 
-    @jax.checkpoint  # repeating a step is quicker than storing its parts
+    @partial(
+        jax.checkpoint, prevent_cse=False
+    )  # repeating a step is quicker than storing its parts
     def step(belief: Any, cell: Any) -> Any:
         odds, follows = cell
         mass = jnp.where(follows[:, None], belief @ moves, 1.0) * odds

@@ -3,14 +3,14 @@
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
 from mlmap.errors import listing
 from mlmap.models import chains, penalty, tokens
 from mlmap.models.base import Model, learnt
-from mlmap.objective.base import Array, Held, Objective, Sum
+from mlmap.models.scaling import Counts
+from mlmap.objective.base import Array, Held, Line, Objective, Sum
 from mlmap.objective.pieces import Sparse
 from mlmap.objective.products import ProductObjective, Share
 from mlmap.objective.staging import evaluate
@@ -28,13 +28,11 @@ def _log_probs(scores: Any, transitions: Any, linked: Any, labels: Any) -> Any:
     return path - chains.log_normalisers(scores, transitions, linked)
 
 
-def _log_likelihood(products: Any, transitions: Any, columns: Any) -> Any:
-    linked, labels, filled = columns
+def _minus_log_partition(products: Any, transitions: Any, columns: Any) -> Any:
+    linked, filled = columns
     k = products.shape[1]
-    terms = _log_probs(
-        products.reshape(*linked.shape, k), transitions.reshape(k, k), linked, labels
-    )
-    return jnp.where(filled, terms, 0.0).sum()
+    scores = products.reshape(*linked.shape, k)
+    return -(filled * chains.log_normalisers(scores, transitions.reshape(k, k), linked)).sum()
 
 
 class CRF(Model):
@@ -112,23 +110,25 @@ class CRF(Model):
                 f"labels holds only {names}, but a CRF needs two or more to tell apart."
             )
         codes, k = _coded(given, names), len(names)
-        likelihood = ProductObjective(_log_likelihood, _shares(matrix, lengths, codes), k, k * k)
-        x, counts = np.zeros(likelihood.size), _pair_counts(matrix, lengths, codes, k)
+        counts, precision = Counts(matrix, lengths, codes, k), penalty.precision(self.prior)
+        partition = ProductObjective(_minus_log_partition, _shares(matrix, lengths), k, k * k)
+        # The score of the given labels is linear in the weights, and needs no pass over tokens.
+        likelihood = Sum(partition, Line(-counts.totals.ravel(), 0.0))
+        x = np.full(likelihood.size, getattr(self.prior, "loc", 0.0) if self.all_pairs else 0.0)
         objective: Objective = likelihood
         free: Any = slice(None)
         if not self.all_pairs:
-            free = np.flatnonzero(counts)
+            free = np.flatnonzero(counts.pairs)
             objective = Held(likelihood, x, free)
         smooth, lasso = penalty.terms(self.prior, objective.size)
-        sizes = _step_sizes(matrix, counts, penalty.precision(self.prior)).ravel()[free]
+        coupled = self.all_pairs and lasso is None
+        metric = counts.decorrelated(precision) if coupled else counts.diagonal(precision, free)
         by_size = np.clip(5e-16 * len(codes) * likelihood.size, 1e-14, 2e-6)
         enough = 2 * len(codes) * (self.tolerance or by_size)
         with Progress(self.progress) as bar:
-            stop = limited_memory(
-                Sum(objective, smooth), x[free], lambda _, v: sizes * v, enough, bar, lasso=lasso
-            )
+            stop = limited_memory(Sum(objective, smooth), x[free], metric, enough, bar, lasso=lasso)
         x[free] = stop.x
-        weights, transitions = likelihood.split(x)
+        weights, transitions = partition.split(x)
         found = {
             "params": {"weights": weights, "transitions": transitions.reshape(k, k)},
             "features": features,
@@ -213,34 +213,13 @@ def _coded(labels: list[Any], names: list[Any]) -> Array:
     return np.array([codes[label] for label in labels], int)
 
 
-def _shares(matrix: Any, lengths: Array, codes: Array) -> list[Share]:
+def _shares(matrix: Any, lengths: Array) -> list[Share]:
     """Deal the sequences out to threads, with the design's rows in the order of their cells."""
-    count = int(np.clip(len(codes) // max(_SHARE, lengths.max()), 1, thread_count()))
+    count = int(np.clip(lengths.sum() // max(_SHARE, lengths.max()), 1, thread_count()))
     padded = sparse.vstack([matrix, sparse.csr_array((1, matrix.shape[1]))], "csr")
     shares = []
     for part in zip(*(np.hsplit(array, count) for array in chains.Lanes.of(lengths, count))):
         lanes = chains.Lanes(*map(np.ascontiguousarray, part))
-        columns = (lanes.linked, lanes.spread(codes), lanes.tokens >= 0)
+        columns = (lanes.linked, lanes.tokens >= 0)
         shares.append(Share(Sparse(padded[lanes.tokens.ravel()]), columns))
     return shares
-
-
-def _pair_counts(matrix: Any, lengths: Array, codes: Array, k: int) -> Array:
-    """Return how often each feature, and then each label just before, occurs with each label."""
-    entries = matrix.tocoo()
-    later = np.setdiff1d(np.arange(len(codes)), lengths.cumsum() - lengths)
-    states = entries.col.astype(int) * k + codes[entries.row]
-    moves = (matrix.shape[1] + codes[later - 1]) * k + codes[later]
-    return np.bincount(np.append(states, moves), None, (matrix.shape[1] + k) * k).reshape(-1, k)
-
-
-def _step_sizes(matrix: Any, counts: Array, precision: float) -> Array:
-    """Return the solver's scaling, from the units of each feature and how often it occurs.
-
-    Common features are sums of rarer ones, so they curve far less together than each alone. The
-    root of the curvature is the compromise between the two.
-    """
-    units = np.ones((len(counts), 1))
-    units[: matrix.shape[1], 0] = matrix.power(2).sum(0) / counts[: matrix.shape[1]].sum(1)
-    curvature = units * (counts + counts.mean(1, keepdims=True)) / 10
-    return ((curvature + precision) * (units + precision)) ** -0.5

@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import count, repeat
 from typing import Any
 
 import numpy as np
@@ -46,8 +47,8 @@ def read(sequences: Any, known: dict[str, int] | None = None) -> tuple[Any, Arra
             "{'length': 3.0}."
         )
     if known is None:
-        known = {str(name): column for column, name in enumerate(dict.fromkeys(names))}
-    columns = np.array([known.get(name, -1) for name in names], np.int32)
+        known = dict(zip(map(str, dict.fromkeys(names)), count()))
+    columns = np.fromiter(map(known.get, names, repeat(-1)), np.int32, len(names))
     values = np.ones(len(names))
     values[places] = amounts
     rows, seen = np.repeat(np.arange(len(ends) - 1), np.diff(ends)), columns >= 0

@@ -70,6 +70,19 @@ def test_lasso_zeros_are_exact_and_optimal():
     assert_allclose(slope[weights != 0], 2 * np.sign(weights[weights != 0]), atol=1e-3)
 
 
+@pytest.mark.parametrize("loc", [0.0, 0.7])
+def test_the_slope_of_the_likelihood_balances_a_normal_prior(loc):
+    sequences, labels = corpus()
+    model = CRF(Normal(loc, 2.0)).fit(sequences, labels)
+    slope = sum(
+        design(model, sequence).T @ (np.eye(3)[given] - marginals)
+        for sequence, given, marginals in zip(sequences, labels, model.marginals(sequences))
+        if sequence
+    )
+    assert_allclose(slope, (model.params["weights"] - loc) / 4, atol=1e-4)
+    assert_allclose(model.params["transitions"].mean(), loc, atol=1e-4)
+
+
 @pytest.mark.parametrize("unit", [1.0, 1e3])
 def test_sequences_of_length_one_are_logistic_regression(random, unit):
     X = random.normal(size=(200, 3))
