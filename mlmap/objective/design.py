@@ -4,23 +4,23 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 from mlmap.objective.base import Array, total
 from mlmap.objective.pieces import Codes, Dense, Ones, Piece, Rows
-from mlmap.objective.workers import row_slices
+from mlmap.objective.workers import map_blocks, row_slices
 
 _GRAM_CELLS = 2**18  # 2 MB, which stays in cache from its copy to its product
+_NARROW = 16  # columns, below which a general product beats a symmetric one
 
 
-def _gram(design: "Design", weights: Array) -> Array:
+def _gram(design: "Design", weights: Array, even: bool) -> Array:
     """Return ``Aᵀ diag(weights) A`` for a design of dense pieces, and no negative weight.
 
     As a product of a matrix with itself, this takes BLAS half the work.
     """
     pieces: list[Any] = design.pieces
-    even, width = weights.min() == weights.max(), design.width
-    by_column = all(getattr(piece, "by_column", True) for piece in pieces) or width < 16
+    width = design.width
+    by_column = all(getattr(piece, "by_column", True) for piece in pieces) or width < _NARROW
     parts = row_slices(len(weights), max(_GRAM_CELLS // width, 2 * width))
     scratch, gram = np.empty(parts[0].stop * width), np.zeros((width, width))
     for rows in parts:
@@ -40,8 +40,12 @@ def _cross(a: Piece, b: Piece, weights: Array) -> Array:
     if isinstance(b, Ones) or (isinstance(b, Dense) and not isinstance(a, Dense)):
         return _cross(b, a, weights).T
     if isinstance(a, Dense):
-        if a is b and weights.min() >= 0:
-            return _gram(Design([a], a.n_rows), weights)
+        if (
+            a is b
+            and a.width >= _NARROW
+            and (gram := Design([a], a.n_rows).symmetric(weights)) is not None
+        ):
+            return gram
         narrower = isinstance(b, Dense) and b.width < a.width
         return _cross(b, a, weights).T if narrower else b.rmatvec(a.source.T * weights)
     if isinstance(a, Codes) and isinstance(b, Codes):
@@ -64,10 +68,9 @@ class Design:
         for piece in self.pieces:
             self.parts.append(slice(self.width, self.width + piece.width))
             self.width += piece.width
-
-    @property
-    def dense_width(self) -> int:
-        return sum(piece.width for piece in self.pieces if isinstance(piece, Dense))
+        self.dense_width = sum(piece.width for piece in self.pieces if isinstance(piece, Dense))
+        # Its one piece, if that is ready for any product. Small fits mostly pay for indirection.
+        self.only = self.pieces[0] if len(self.pieces) == 1 and self.pieces[0].is_plain else None
 
     def take(self, rows: Rows) -> "Design":
         n_rows = Ones(self.n_rows).take(rows).n_rows
@@ -75,11 +78,15 @@ class Design:
 
     def loaded(self) -> "Design":
         """Return the design ready for `matvec` and `rmatvec`. Meant for one block of rows."""
+        if self.only:
+            return self
         pieces = [piece.loaded() for piece in self.pieces]
         return self if pieces == self.pieces else Design(pieces, self.n_rows)
 
     def centred(self) -> "Design":
         """Return the design with its shifts made, as in `cross` a late one costs more digits."""
+        if self.only:
+            return self
         pieces = [Dense(p.matrix()) if isinstance(p, Dense) else p for p in self.pieces]
         return Design(pieces, self.n_rows)
 
@@ -94,20 +101,34 @@ class Design:
 
     def matvec(self, coefficients: Array) -> Array:
         """Return the products, in a shape that broadcasts to (k, rows)."""
+        if self.only:
+            return self.only.matvec(coefficients)
         products = [p.matvec(coefficients[:, part]) for p, part in zip(self.pieces, self.parts)]
         return total(products) if products else np.zeros((len(coefficients), 1))
 
     def rmatvec(self, residuals: Array) -> Array:
+        if self.only:
+            return self.only.rmatvec(residuals)
         products = np.empty((len(residuals), self.width))
         for piece, part in zip(self.pieces, self.parts):
             products[:, part] = piece.rmatvec(residuals)
         return products
 
+    def symmetric(self, weights: Array) -> Array | None:
+        """Return `cross` with itself, if its pieces are dense and the weights have one sign."""
+        if not self.width or not all(isinstance(piece, Ones | Dense) for piece in self.pieces):
+            return None
+        low, high = weights.min(), weights.max()
+        if low >= 0:
+            return _gram(self, weights, low == high)
+        return -_gram(self, -weights, low == high) if high <= 0 else None
+
     def cross(self, other: "Design", weights: Array) -> Array:
         """Return ``selfᵀ diag(weights) other``."""
-        dense = self.width and all(isinstance(piece, Ones | Dense) for piece in self.pieces)
-        if other is self and dense and weights.min() >= 0:
-            return _gram(self, weights)
+        if self.only and other.only:
+            return _cross(self.only, other.only, weights)
+        if other is self and (gram := self.symmetric(weights)) is not None:
+            return gram
         left = self.centred()
         right = left if other is self else other.centred()
         product = np.empty((self.width, other.width))
@@ -127,10 +148,10 @@ class Design:
         for piece, part in zip(self.pieces, self.parts):
             if isinstance(piece, Codes):
                 array[:, part] = piece.scaled(piece.codes == np.arange(piece.width)[:, None]).T
-            elif isinstance(piece, Dense):
-                for rows in row_slices(self.n_rows, 2048):  # a transpose is quick only in cache
-                    array[rows, part] = piece.take(rows).matrix()
+            elif isinstance(piece, Ones | Dense):
+                # A transpose is quick only in cache.
+                blocks = row_slices(self.n_rows, max(_GRAM_CELLS // 4 // piece.width, 256))
+                map_blocks(lambda at, p=piece, to=array[:, part]: p.write(at, None, to[at]), blocks)  # type: ignore[misc]
             else:
-                matrix = piece.matrix()
-                array[:, part] = matrix.toarray() if sparse.issparse(matrix) else matrix
+                array[:, part] = piece.matrix().toarray()
         return array

@@ -3,23 +3,27 @@
 import copy
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from mlmap.objective import kinks
 from mlmap.objective.base import Array
 from mlmap.objective.compiling import compiled
 from mlmap.objective.graph import trace
-from mlmap.objective.special import table_of
 from mlmap.objective.workers import row_slices
 
-_ROWS = 4096  # rows a call: fewer would mostly pay for dispatch, more would slow small fits
-_IN_FLIGHT = 16  # calls, which overlap with the dispatch of the next
+_CHUNK = 512  # rows in each turn of the compiled loop, whose intermediate values stay in cache
+# The most rows in one call, and the most cells of its result, which even a short call must clear.
+_ROWS, _CELLS = 2**14, 2**17
 _FEW_SLOTS = 4  # past this, second derivatives taken one slot at a time are slow to compile
 _scratch = threading.local()
+_cut = partial(lax.dynamic_slice, allow_negative_indices=False)
+_put = partial(lax.dynamic_update_slice, allow_negative_indices=False)
 
 
 class RowDensity:
@@ -34,6 +38,8 @@ class RowDensity:
     ) -> None:
         self.n_predictors, self.n_shared, self.n_columns = n_predictors, n_shared, n_columns
         self.n_slots = n_predictors + n_shared
+        # The pairs of slots, in the order that their second derivatives come.
+        self.pairs = [(i, j) for i in range(self.n_slots) for j in range(i + 1)]
 
         def flat(*values: Any) -> Any:
             return function(
@@ -44,7 +50,9 @@ class RowDensity:
         self.graph, self.constants = trace(flat, *scalars)
         self.sites = kinks.kink_sites(self.graph, self.n_slots)
         self.widths: Array | None = None
-        self.rows = _ROWS if self.graph.largest <= 32 else _ROWS // 16  # a sum inside each row
+        self.chunk = _CHUNK if self.graph.largest <= 32 else _CHUNK // 8  # a sum inside each row
+        lines = 1 + self.n_slots + len(self.pairs)
+        self.rows = min(max(_CELLS // lines // _CHUNK, 2) * _CHUNK, _ROWS)
         self._runs: dict[Any, Callable[..., Any]] = {}
 
     def rounded(self, widths: Array) -> "RowDensity":
@@ -52,16 +60,6 @@ class RowDensity:
         twin = copy.copy(self)
         twin.widths = widths
         return twin
-
-    def lengthened(self) -> "RowDensity":
-        """Return the density for data so long that compiling for more rows a call pays."""
-        twin = copy.copy(self)
-        twin.rows = 4 * _ROWS if self.rows == _ROWS else self.rows
-        return twin
-
-    def pairs(self) -> list[tuple[int, int]]:
-        """Return the pairs of slots, in the order that their second derivatives come."""
-        return [(i, j) for i in range(self.n_slots) for j in range(i + 1)]
 
     def row(self, slots: Sequence[Any], columns: Sequence[Any], extras: Any = None) -> Any:
         """Return the log-density. JAX can trace this; `extras` is ``(constants, widths)``."""
@@ -107,24 +105,33 @@ class RowDensity:
         return list(kinks.argument_sizes(self.graph, self.sites, extras[0], [*slots, *columns]))
 
     def _run(self, order: int | None) -> Callable[..., Any]:
-        if (order, self.rows) not in self._runs:
+        if order not in self._runs:
             function: Any = self._kink_sizes if order is None else self.derivatives
-            k, size = self.n_predictors, self.rows
+            k, size, chunk = self.n_predictors, self.rows, self.chunk
+            starts = range(0, (k + self.n_columns) * size, size)
 
             def block(packed: Any, extras: Any) -> Any:
-                table = packed[: (k + self.n_columns) * size].reshape(-1, size)
-                shared = list(packed[table.size :])
+                *shared, turns = packed[starts.stop :]
 
-                def one(row: Any) -> Any:
-                    return function(order, [*row[:k], *shared], row[k:], extras)
+                @jax.jit  # so that it is traced once, for its shapes and for the loop
+                def lines(rows: Any) -> Any:
+                    return jax.vmap(
+                        lambda row: function(order, [*row[:k], *shared], row[k:], extras), 0, -1
+                    )(rows)
 
-                lines = jax.vmap(one, out_axes=-1)(list(table))
-                return table_of(lines) if isinstance(lines, list) else lines
+                def turn(i: Any, table: Any) -> Any:
+                    found = lines([_cut(packed, [at + i * chunk], [chunk]) for at in starts])
+                    # One line at a time: a stack would fuse their work into one slow, scalar loop.
+                    for j, line in enumerate(jax.tree.leaves(found)):
+                        table = _put(table, line.astype(float).reshape(-1, chunk), [j, i * chunk])
+                    return table
 
-            self._runs[order, size] = compiled(
-                (self.graph.key, k, self.n_shared, order, size), block
-            )
-        return self._runs[order, self.rows]
+                shapes = jax.tree.leaves(lines.eval_shape([jnp.zeros(chunk)] * len(starts)))
+                table = jnp.zeros((sum(shape.size for shape in shapes) // chunk, size))
+                return lax.fori_loop(0, turns.astype(int), turn, table)
+
+            self._runs[order] = compiled((self.graph.key, k, self.n_shared, order), block)
+        return self._runs[order]
 
     def __call__(
         self, order: int | None, rows: Sequence[Array], shared: Array, n_rows: int
@@ -133,28 +140,24 @@ class RowDensity:
 
         With no order, return the size of each kink's argument instead.
         """
-        run, extras, size = self._run(order), (self.constants, self.widths), self.rows
-        cells, parts = len(rows) * size, row_slices(n_rows, size)
-        buffers = _aligned(min(len(parts), _IN_FLIGHT), cells + len(shared))
-        results: list[Any] = []
-        for k, part in enumerate(parts):
-            if k >= len(buffers):  # its buffer is free once the earlier call has finished
-                results[k - len(buffers)].block_until_ready()
-            packed, count = buffers[k % len(buffers)], part.stop - part.start
-            table, packed[cells:] = packed[:cells].reshape(-1, size), shared
-            for line, values in zip(table, rows):
-                line[:count] = values[part] if len(values) > 1 else values
-            if count < size:
-                table[:, count:] = table[:, :1]
-            results.append(run(packed, extras))
-        lines = [np.asarray(r)[:, : part.stop - part.start] for r, part in zip(results, parts)]
-        return lines[0] if len(lines) == 1 else np.concatenate(lines, 1)
+        if n_rows > self.rows:
+            parts = (
+                self(order, [r[at] if len(r) > 1 else r for r in rows], shared, at.stop - at.start)
+                for at in row_slices(n_rows, self.rows)
+            )
+            return np.concatenate(list(parts), 1)
+        cells, turns = len(rows) * self.rows, -(-n_rows // self.chunk)
+        packed = _aligned(cells + len(shared) + 1)
+        table, packed[cells:-1], packed[-1] = packed[:cells].reshape(-1, self.rows), shared, turns
+        for i, values in enumerate(rows):
+            table[i, :n_rows] = values
+        table[:, n_rows : turns * self.chunk] = table[:, :1]
+        return np.asarray(self._run(order)(packed, (self.constants, self.widths)))[:, :n_rows]
 
 
-def _aligned(count: int, size: int) -> Array:
-    """Return this thread's buffers. JAX reads one that starts on a 64-byte boundary in place."""
-    stride = -(-size // 8) * 8
-    if len(getattr(_scratch, "buffer", ())) < count * stride:
-        raw = np.empty(count * stride + 8)
+def _aligned(size: int) -> Array:
+    """Return this thread's buffer. JAX reads one that starts on a 64-byte boundary in place."""
+    if len(getattr(_scratch, "buffer", ())) < size:
+        raw = np.empty(size + 8)
         _scratch.buffer = raw[-raw.ctypes.data % 64 // 8 :]
-    return _scratch.buffer[: count * stride].reshape(count, stride)[:, :size]
+    return _scratch.buffer[:size]

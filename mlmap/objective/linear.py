@@ -67,7 +67,7 @@ class LinearLikelihood(Likelihood):
     ) -> None:
         self.predictors, self.columns, self.weights = predictors, columns, weights
         self.n_rows = self.length = predictors[0].design.n_rows
-        self.density = density.lengthened() if self.n_rows > _LONG else density
+        self.density = density
         # Shared values act like intercepts, which spares them a case of their own.
         self.groups = [*predictors]
         if density.n_shared:
@@ -89,8 +89,7 @@ class LinearLikelihood(Likelihood):
     @cached_property
     def _slices(self) -> list[slice]:
         dense_width = sum(group.design.dense_width for group in self.groups)
-        step = self.density.rows
-        most = max(min(_BLOCK_CELLS // max(dense_width, 1), _BLOCK_ROWS) // step, 1) * step
+        most = min(max(_BLOCK_CELLS // max(dense_width, 1), 4096), _BLOCK_ROWS)
         count = max(-(-self.n_rows // most), 1)
         if count > 1 or self.n_rows * (dense_width + 8) > _BLOCK_CELLS // 2:
             count += -count % thread_count()  # an even share for each thread
@@ -145,22 +144,22 @@ class LinearLikelihood(Likelihood):
         designs, slots = self._loaded(), self.density.n_slots
         rows = self._weighted(self._rows(designs, x, order))
         gradient = -self._backward(designs, rows[None, 1 : 1 + slots])[0]
-        hessian = self._gram(designs, -rows[1 + slots :]) if with_hessian else None
+        hessian = -self._gram(designs, rows[1 + slots :]) if with_hessian else None
         return Point(x, -float(rows[0].sum()), gradient, hessian)
 
     def _gram(self, designs: list[Design], bends: Array) -> Array:
+        if self.density.n_slots == 1:
+            return designs[0].cross(designs[0], bends[0])
         by_slot, size = [], 0
         for design, group in zip(designs, self.groups):
-            if self.density.n_slots > 1:  # once, where `cross` would do it for each pair
-                design = design.centred()
+            design = design.centred()  # once, where `cross` would do it for each pair
             for _ in range(group.count):
                 by_slot.append((design, slice(size, size + design.width)))
                 size += design.width
         gram = np.empty((size, size))
-        for (i, j), bend in zip(self.density.pairs(), bends):
+        for (i, j), bend in zip(self.density.pairs, bends):
             (a, rows), (b, columns) = by_slot[i], by_slot[j]
-            flip = -1.0 if i != j and bend[0] < 0 else 1.0  # weights of one sign take half the time
-            gram[rows, columns] = flip * a.cross(b, flip * bend)
+            gram[rows, columns] = a.cross(b, bend)
             gram[columns, rows] = gram[rows, columns].T
         return gram
 
@@ -205,7 +204,7 @@ class LinearLikelihood(Likelihood):
         designs = self._loaded()
         moves = [line for group in self._forward(designs, vectors) for line in group.swapaxes(0, 1)]
         slopes = np.zeros((len(vectors), len(moves), self.n_rows))
-        for (i, j), bend in zip(self.density.pairs(), bends):
+        for (i, j), bend in zip(self.density.pairs, bends):
             slopes[:, i] += bend * moves[j]
             if i != j:
                 slopes[:, j] += bend * moves[i]
@@ -213,7 +212,7 @@ class LinearLikelihood(Likelihood):
 
     def _diagonal(self, bends: Array) -> Array:
         designs = [group.design for group in self.groups for _ in range(group.count)]
-        own = [bend for (i, j), bend in zip(self.density.pairs(), bends) if i == j]
+        own = [bend for (i, j), bend in zip(self.density.pairs, bends) if i == j]
         return np.concatenate([design.squares(bend) for design, bend in zip(designs, own)])
 
     def _block(self, bends: Array, index: Array) -> Array:

@@ -24,6 +24,7 @@ class Piece(ABC):
 
     n_rows: int
     width: int
+    is_plain = True  # whether it is already `loaded`, and has no shift
 
     @abstractmethod
     def take(self, rows: Rows) -> "Piece":
@@ -115,6 +116,8 @@ class Dense(Piece):
     def __init__(self, source: Any, shift: Array | None = None, far: bool = False) -> None:
         self.source, self.shift, self.far = source, shift, far
         self.n_rows, self.width = source.shape
+        self.in_float64 = isinstance(source, np.ndarray) and source.dtype == np.float64
+        self.is_plain = self.in_float64 and shift is None
 
     @property
     def by_column(self) -> bool:
@@ -130,9 +133,7 @@ class Dense(Piece):
     def loaded(self) -> Piece:
         if self.far:
             return Dense(self.matrix())
-        if isinstance(self.source, np.ndarray) and self.source.dtype == np.float64:
-            return self
-        return Dense(np.asarray(self.source, np.float64), self.shift)
+        return self if self.in_float64 else Dense(np.asarray(self.source, np.float64), self.shift)
 
     def matvec(self, coefficients: Array) -> Array:
         if self.width > _NARROW:  # after a lasso, most columns need not be read
@@ -152,9 +153,15 @@ class Dense(Piece):
 
     def write(self, rows: slice, factor: Array | None, out: Array) -> None:
         """Write these rows, each times any `factor`, to `out`."""
-        source = np.asarray(self.source[rows])
-        if self.shift is not None or factor is None:
-            source = np.subtract(source, 0.0 if self.shift is None else self.shift, out=out)
+        source, shift = np.asarray(rows_of(self.source, rows)), self.shift
+        if out.strides[0] == 8:  # NumPy follows the last axis where the two layouts disagree
+            source, out = source.T, out.T
+            shift, factor = (
+                None if shift is None else shift[:, None],
+                None if factor is None else factor.T,
+            )
+        if shift is not None or factor is None:
+            source = np.subtract(source, 0.0 if shift is None else shift, out=out)
         if factor is not None:
             np.multiply(source, factor, out=out)
 

@@ -7,7 +7,7 @@ so the threads here are ours and BLAS runs on one thread inside them.
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import cache
 from itertools import pairwise
@@ -73,12 +73,20 @@ def fold_blocks(function: Callable[[T], R], blocks: Sequence[T], add: Callable[[
                 result = add(result, function(block))
             return result
 
-    threads = min(thread_count(), len(blocks))
+    threads = 1 if len(blocks) == 1 else min(thread_count(), len(blocks))
     if threads == 1 or getattr(_state, "worker", False):
         return fold(blocks)
-    edges = np.linspace(0, len(blocks), threads + 1).astype(int)
+    edges = [len(blocks) * k // threads for k in range(threads + 1)]
+    own, *others = (blocks[a:b] for a, b in pairwise(edges))
     with serial_blas():
-        first, *rest = _pool().map(fold, [blocks[a:b] for a, b in pairwise(edges)])
+        futures = [_pool().submit(fold, share) for share in others]
+        try:
+            _state.worker = True  # this thread takes a share too, which spares two hand-overs
+            first = fold(own)
+        finally:
+            _state.worker = False
+            wait(futures)
+    rest = [future.result() for future in futures]
     for result in rest:
         first = add(first, result)
     return first

@@ -112,7 +112,7 @@ def _straight(fitted: Fitted, bent: set[str]) -> dict[str, list[tuple[int, int]]
 def _by_derivative(fitted: Fitted, shares: Array, level: int, straight: dict[str, Any]) -> Array:
     """Return the effect of each `straight` variable, followed by its gradient."""
     density, lines = fitted.linear.density, fitted.mean(2, level) * shares
-    bends = dict(zip(density.pairs(), lines[1 + density.n_slots :]))
+    bends = dict(zip(density.pairs, lines[1 + density.n_slots :]))
     slopes = []  # of the mean in each predictor, each followed by its own gradient
     for i in range(density.n_predictors):
         row = [bends[max(i, j), min(i, j)] for j in range(density.n_slots)]

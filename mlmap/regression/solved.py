@@ -71,7 +71,7 @@ class SolvedRegression(Solved):
         fitted = part.fitted(self.values)
         information = _row_information(fitted)
         for rows, moves in fitted.moves(self.layout.push(self.x, basis)):
-            for (i, j), bend in zip(fitted.linear.density.pairs(), information):
+            for (i, j), bend in zip(fitted.linear.density.pairs, information):
                 yield rows, (i, j), bend[rows], moves[i], moves[j]
 
     def leverages(self) -> Callable[[Any], Array]:
@@ -140,4 +140,4 @@ def _row_information(fitted: Fitted) -> Array:
         -fitted.evaluate(Observation.log_density, 2, y)[1 + density.n_slots :]
         for y in (mean, fitted.columns["y"])
     )
-    return np.where([[j == 0] for _, j in density.pairs()], at_mean, at_y)
+    return np.where([[j == 0] for _, j in density.pairs], at_mean, at_y)

@@ -10,6 +10,7 @@ from mlmap.solvers.quasi_newton import quasi_newton
 from mlmap.solvers.trust_region import CLOSE, EXACT, trust_region
 
 WIDE = 600  # past this many parameters, Newton steps are matrix-free
+_NARROW = 32  # parameters
 # Every so many rows make the subsample. Primes, so as not to fall in step with periodic data.
 _STRIDES, _DEEPER = (11, 5), (41, 23, 11, 5)
 
@@ -89,10 +90,11 @@ def _by_subsample(
     whitener = whiten(seed.hessian)
     if whitener is None or not (thinning > 1 or is_quadratic(sample, seed, whitener, [1.0])):
         return (seed.x if manner is Manner.BOLD else x), None
-    # Where the exact Hessian costs little more than a pass, it is the better seed.
-    point = (objective.slope if objective.costly_curvature or thinning > 1 else objective.expand)(
-        seed.x
-    )
+    # A Hessian that costs little more than a pass is the better seed. If it is also small, Newton's
+    # own steps take fewest passes, and the last of them leaves the standard errors.
+    cheap = thinning == 1 and not objective.costly_curvature
+    newton = cheap and objective.size <= _NARROW
+    point = (objective.expand if cheap and not newton else objective.slope)(seed.x)
     if not point.finite:
         return x, None
     if point.hessian is not None and (whitener := whiten(point.hessian)) is None:
@@ -100,7 +102,7 @@ def _by_subsample(
     # On all rows, stop with each estimate within about 1e-5 standard errors of its optimum.
     exact = np.clip(1e-17 * objective.size**2 * abs(point.value), EXACT, 1e-7)
     enough = exact if thinning == 1 else _sampling_noise(objective, thinning)
-    witness, minimum = quasi_newton(objective, point, whitener, enough, progress, 25)
+    witness, minimum = quasi_newton(objective, point, whitener, enough, progress, 25, newton)
     if minimum is None:
         return witness.x, None
     return minimum.x, Solution(minimum, scales(seed.hessian), witness)
