@@ -12,7 +12,7 @@ from mlmap.objective.workers import serial_blas
 from mlmap.randomness import generator
 from mlmap.solvers.local import Manner, Solution, filled, scales, signs, whiten
 from mlmap.solvers.progress import Progress
-from mlmap.solvers.proximal import proximal_newton
+from mlmap.solvers.proximal import first_point, proximal_newton
 from mlmap.solvers.quasi_newton import quasi_newton
 from mlmap.solvers.stochastic import descend
 from mlmap.solvers.strategy import WIDE, NotFinite, minimise, started, unit_of
@@ -83,6 +83,23 @@ def nearby_optimum(problem: Problem, near: Outcome) -> Array | None:
             else quasi_newton(problem.objective, point, whitener, 1e-12, Progress(False), 12)[1]
         )
     return found and found.x
+
+
+def next_on_path(problem: Problem, last: Outcome) -> Array | None:
+    """Return an optimum under a weaker prior than the `last`, if a few steps reach one.
+
+    With a lasso it need not be the only one.
+    """
+    if problem.lasso is None:
+        return nearby_optimum(problem, last)
+    if last.verdict.status != "converged" or last.kinked:
+        return None
+    objective, steps = problem.objective, Progress(False)
+    with np.errstate(all="ignore"):
+        point = first_point(objective, problem.start)
+        unit = 1e3 * unit_of(point)  # within 1e-4 standard errors, which no held-out score can see
+        point, optimal = proximal_newton(objective, problem.lasso, point, unit, steps)
+    return point.x if optimal and steps.count <= _LONG_PATH else None
 
 
 def _better(best: Outcome, other: Outcome | None) -> Outcome:
@@ -239,7 +256,7 @@ def _agrees(objective: Objective, point: Point) -> bool:
 def _by_proximal(problem: Problem, progress: Progress) -> Outcome:
     lasso, objective = problem.lasso, problem.objective
     assert lasso is not None
-    point = started(objective.slope(problem.start))
+    point = started(first_point(objective, problem.start))
     unit, kinked = unit_of(point), False
     point, optimal = proximal_newton(objective, lasso, point, unit, progress)
     rounded = None if optimal else objective.smoothed([point.x, problem.start])

@@ -68,7 +68,7 @@ def judge(
     """
     point = solution.point
     if solution.witness is not None:
-        return Verdict("converged", None if point.hessian is None else whiten(point.hessian))
+        return Verdict("converged")
     if not point.finite:
         return Verdict("diverged", axes=np.arange(objective.size))
     case = _Case(problem, objective, solution.peak, unit, part)

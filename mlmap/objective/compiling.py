@@ -14,19 +14,33 @@ from mlmap.objective.stacks import can_deadlock, in_small_stacks
 _CACHE_SIZE = 256
 # JAX 0.10 still has XLA's older code generator, which compiles in about half the time.
 _OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
-_compiled: OrderedDict[Hashable, Callable[..., Any]] = OrderedDict()
-_lock = threading.Lock()
+
+
+class Recent:
+    """What was made for the last few hundred keys."""
+
+    def __init__(self) -> None:
+        self._made: OrderedDict[Hashable, Any] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        """Return what was made under an equal key, or else ``make()``. None is not kept."""
+        found = self._made.get(key) or make()
+        with self._lock:
+            if found is not None:
+                found = self._made.setdefault(key, found)
+                self._made.move_to_end(key)
+            if len(self._made) > _CACHE_SIZE:
+                self._made.popitem(last=False)
+        return found
+
+
+_compiled = Recent()
 
 
 def compiled(key: Hashable, function: Callable[..., Any]) -> Callable[..., Any]:
     """Return `function` compiled in float64, or what was compiled earlier under an equal key."""
-    with _lock:
-        if key not in _compiled:
-            _compiled[key] = jitted(function)
-            if len(_compiled) > _CACHE_SIZE:
-                _compiled.popitem(last=False)
-        _compiled.move_to_end(key)
-        return _compiled[key]
+    return _compiled.get(key, lambda: jitted(function))
 
 
 def jitted(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -40,11 +40,8 @@ def _cross(a: Piece, b: Piece, weights: Array) -> Array:
     if isinstance(b, Ones) or (isinstance(b, Dense) and not isinstance(a, Dense)):
         return _cross(b, a, weights).T
     if isinstance(a, Dense):
-        if (
-            a is b
-            and a.width >= _NARROW
-            and (gram := Design([a], a.n_rows).symmetric(weights)) is not None
-        ):
+        large = a.width >= _NARROW and a.width**2 * a.n_rows > 2**19
+        if a is b and large and (gram := Design([a], a.n_rows).symmetric(weights)) is not None:
             return gram
         narrower = isinstance(b, Dense) and b.width < a.width
         return _cross(b, a, weights).T if narrower else b.rmatvec(a.source.T * weights)

@@ -15,7 +15,7 @@ from mlmap.objective import kinks
 from mlmap.objective.base import Array
 from mlmap.objective.compiling import compiled
 from mlmap.objective.graph import trace
-from mlmap.objective.workers import row_slices
+from mlmap.objective.workers import map_blocks, row_slices
 
 _CHUNK = 512  # rows in each turn of the compiled loop, whose intermediate values stay in cache
 # The most rows in one call, and the most cells of its result, which even a short call must clear.
@@ -140,12 +140,16 @@ class RowDensity:
 
         With no order, return the size of each kink's argument instead.
         """
-        if n_rows > self.rows:
-            parts = (
-                self(order, [r[at] if len(r) > 1 else r for r in rows], shared, at.stop - at.start)
-                for at in row_slices(n_rows, self.rows)
-            )
-            return np.concatenate(list(parts), 1)
+        if n_rows <= self.rows:
+            return self._once(order, rows, shared, n_rows)
+
+        def part(at: slice) -> Array:
+            given = [values[at] if len(values) > 1 else values for values in rows]
+            return self._once(order, given, shared, at.stop - at.start)
+
+        return np.concatenate(map_blocks(part, row_slices(n_rows, self.rows)), 1)
+
+    def _once(self, order: int | None, rows: Sequence[Array], shared: Array, n_rows: int) -> Array:
         cells, turns = len(rows) * self.rows, -(-n_rows // self.chunk)
         packed = _aligned(cells + len(shared) + 1)
         table, packed[cells:-1], packed[-1] = packed[:cells].reshape(-1, self.rows), shared, turns

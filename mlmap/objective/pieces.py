@@ -16,7 +16,7 @@ from mlmap.objective.base import Array
 from mlmap.objective.devices import rows_of
 
 Rows = slice | Array
-_NARROW = 64  # columns
+_NARROW = 256  # columns
 
 
 class Piece(ABC):

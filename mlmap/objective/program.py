@@ -11,10 +11,13 @@ import numpy as np
 from mlmap.errors import listing, warn
 from mlmap.objective.base import Array
 from mlmap.objective.broadcasting import accidental_square
+from mlmap.objective.compiling import Recent
 from mlmap.objective.data import Dataset, NoRows, wide_dtype
 from mlmap.objective.devices import rows_of
 from mlmap.objective.graph import Graph, trace
 from mlmap.objective.independence import rowwise
+
+_proved = Recent()
 
 
 class Traced(NamedTuple):
@@ -128,10 +131,13 @@ class Program:
     def part(self, rows: int) -> Traced | None:
         """Return a trace that gives one value for each of `rows` rows, if rows are independent."""
         if rows not in self._parts:
-            self._parts[rows] = self._prove(rows) if any(self.by_row) else None
+            # The proof is about the graph, so it holds for any function with an equal one.
+            key = (self.whole.graph.key, tuple(self.by_row), rows)
+            graph = _proved.get(key, lambda: self._prove(rows)) if any(self.by_row) else None
+            self._parts[rows] = graph and Traced(graph, self.whole.constants)
         return self._parts[rows]
 
-    def _prove(self, rows: int) -> Traced | None:
+    def _prove(self, rows: int) -> Graph | None:
         other = rows if rows != self.length else rows + 1
         try:
             traces = {self.length: self.whole, other: self.resized(other)}
@@ -139,8 +145,7 @@ class Program:
             return None
         (size, reference), part = next(t for t in traces.items() if t[0] != rows), traces[rows]
         same = part.captured_as(reference)
-        graph = rowwise(reference.graph, part.graph, (size, rows)) if same else None
-        return None if graph is None else Traced(graph, part.constants)
+        return rowwise(reference.graph, part.graph, (size, rows)) if same else None
 
     @cached_property
     def arrays(self) -> list[Any]:

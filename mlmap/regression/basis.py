@@ -99,7 +99,8 @@ def conditioned(
 
 
 def _centred(piece: Dense) -> Dense:
-    sample = np.asarray(rows_of(piece.source, slice(0, None, piece.n_rows // 500 + 1)), float)
+    count = min(max(2**17 // piece.width, 64), 500)  # each cell may be a read from memory
+    sample = np.asarray(rows_of(piece.source, slice(0, None, piece.n_rows // count + 1)), float)
     deviations = sample - sample[0]  # exactly zero for a constant column
     shift = sample[0] + deviations.mean(0)
     return Dense(piece.source, shift, bool((abs(shift) > _FAR * abs(deviations).max(0)).any()))

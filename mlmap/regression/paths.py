@@ -11,8 +11,9 @@ import pandas as pd
 from mlmap.errors import FitError, warn
 from mlmap.fitting import delivered
 from mlmap.inference.problem import Options, Problem
-from mlmap.inference.search import Outcome, search
+from mlmap.inference.search import Outcome, next_on_path, search
 from mlmap.objective.base import Array
+from mlmap.objective.workers import serial_blas
 from mlmap.priors import Laplace, Prior
 from mlmap.priors.terms import Assignment, with_priors
 from mlmap.randomness import generator
@@ -162,7 +163,7 @@ def path(
     folds = None if cv is None else _folds(model, cv, options.seed)
     grid, start = _grid(model, assignment, strengths)
     n_runs = 1 + (0 if folds is None else folds.max() + 1)
-    with Progress(options.progress, "path", len(grid) * n_runs) as progress:
+    with Progress(options.progress, "path", len(grid) * n_runs) as progress, serial_blas():
         steps = list(_follow(replace(model.problem, start=start), assignment, grid, progress))
         if not steps:
             raise FitError(
@@ -177,14 +178,21 @@ def path(
 
 
 def _follow(
-    problem: Problem, assignment: Assignment, grid: Any, progress: Progress
+    problem: Problem, assignment: Assignment, grid: Any, progress: Progress, judged: bool = True
 ) -> Iterator[tuple[float, Problem, Outcome]]:
-    """Yield the fit at each strength, for as long as there is one."""
+    """Yield the fit at each strength, for as long as there is one.
+
+    Unless each is to be `judged`, an outcome may be an earlier one with only its `x` brought on.
+    """
+    outcome = None
     for strength in grid:
         posterior = with_priors(
             problem, [(prior.times(strength), entries) for prior, entries in assignment]
         )
-        outcome = search(posterior, Options(), Progress(False))
+        if outcome and not judged and (x := next_on_path(posterior, outcome)) is not None:
+            outcome = outcome._replace(x=x)
+        else:
+            outcome = search(posterior, Options(), Progress(False))
         if outcome.verdict.failed or outcome.verdict.cause == "exact":
             return
         progress.step()
@@ -255,7 +263,7 @@ def _cross_validate(
         # The prior keeps its strength per row, as in glmnet and scikit-learn.
         grid = [strength * (1 - shares[-1]) for strength, _, _ in steps]
         problem = replace(model.problem, likelihood=training, start=steps[0][2].x)
-        for k, (_, _, outcome) in enumerate(_follow(problem, assignment, grid, progress)):
+        for k, (_, _, outcome) in enumerate(_follow(problem, assignment, grid, progress, False)):
             row[k] = -held_out.slope(outcome.x).value / held_out.total_weight
     mean = shares @ means
     return np.array([mean, np.sqrt(shares @ (means - mean) ** 2 / (len(shares) - 1))])

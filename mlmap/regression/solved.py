@@ -1,7 +1,7 @@
 """What a family adds to a solved problem: expected information, leverage, least-squares errors."""
 
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -53,36 +53,43 @@ class SolvedRegression(Solved):
         )
         if kind != "expected" and not gauss_newton:
             return super().information(kind)
+        return self._expected(self._informed), "the expected information"
+
+    def _informed(self, part: Model) -> tuple[Fitted, Array]:
+        fitted = part.fitted(self.values)
+        return fitted, _row_information(fitted)
+
+    def _expected(self, informed: Callable[[Model], tuple[Fitted, Array]]) -> Array:
+        """Return the covariance root from the expected information of each part's rows."""
         basis = self.observed
 
         def information(part: Model) -> Array:
             sums, weights = np.zeros((basis.shape[1],) * 2), part.sample.weights
-            for rows, (i, j), bend, a, b in self._pairs(part, basis):
+            for rows, (i, j), bend, a, b in self._pairs(*informed(part), basis):
                 product = a * (bend if weights is None else bend * weights[rows]) @ b.T
                 sums += product if i == j else product + product.T
             return sums
 
-        return self.inverted(self.summed(information, basis), basis), "the expected information"
+        return self.inverted(self.summed(information, basis), basis)
 
     def _pairs(
-        self, part: Model, basis: Array
+        self, fitted: Fitted, information: Array, basis: Array
     ) -> Iterator[tuple[slice, tuple[int, int], Array, Array, Array]]:
         """Yield, by block and pair of slots, the expected information and both slots' moves."""
-        fitted = part.fitted(self.values)
-        information = _row_information(fitted)
         for rows, moves in fitted.moves(self.layout.push(self.x, basis)):
             for (i, j), bend in zip(fitted.linear.density.pairs, information):
                 yield rows, (i, j), bend[rows], moves[i], moves[j]
 
     def leverages(self) -> Callable[[Any], Array]:
-        root = self.information("expected")[0]
+        informed = lru_cache(1)(self._informed)  # rows in memory are one part, which is read twice
+        root = self._expected(informed)
         n_predictors = self.spec.observation.kernel(Observation.log_density).n_predictors
 
         def of(part: Model) -> Array:
             leverages = np.zeros(part.sample.table.n_rows)
-            for rows, (i, j), bend, a, b in self._pairs(part, root):
+            for rows, (i, j), bend, a, b in self._pairs(*informed(part), root):
                 if i < n_predictors:
-                    leverages[rows] += (1 if i == j else 2) * bend * (a * b).sum(0)
+                    leverages[rows] += (1 if i == j else 2) * bend * np.einsum("ki,ki->i", a, b)
             return leverages
 
         return of
@@ -136,8 +143,9 @@ def _row_information(fitted: Fitted) -> Array:
     # What is linear in y has its expectation at the mean. The other parameters are orthogonal to
     # the mean, and keep their observed information, as in R.
     density, mean = fitted.linear.density, fitted.mean()[0] * fitted.columns.get("trials", 1.0)
-    at_mean, at_y = (
-        -fitted.evaluate(Observation.log_density, 2, y)[1 + density.n_slots :]
-        for y in (mean, fitted.columns["y"])
-    )
-    return np.where([[j == 0] for _, j in density.pairs], at_mean, at_y)
+    information = -fitted.evaluate(Observation.log_density, 2, mean)[1 + density.n_slots :]
+    if density.n_slots > 1:
+        others = [k for k, (_, j) in enumerate(density.pairs) if j]
+        observed = fitted.evaluate(Observation.log_density, 2, fitted.columns["y"])
+        information[others] = -observed[1 + density.n_slots :][others]
+    return information

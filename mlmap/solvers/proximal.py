@@ -1,6 +1,7 @@
 """Proximal Newton, for a smooth objective plus an L1 term. Its zeros are exact."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import lapack
@@ -12,6 +13,8 @@ from mlmap.solvers.trust_region import CLOSE
 
 _MAX_STEPS = 300
 _STRIDE = 5  # of the rows whose Hessian serves for as long as it can
+_FEW = 30  # coordinates, up to which all are in the working set
+_ROUGH = 0.02  # of the first step's gain, which may be left where the set will change again
 _JOINING = 100  # coordinates, at least, that may join the working set at once
 
 
@@ -32,6 +35,12 @@ class Lasso(NamedTuple):
         return free, Sum(objective.restricted(x, free), Line(tilt, -tilt @ x[free]))
 
 
+def first_point(objective: Objective, x: Array) -> Point:
+    """Evaluate a start as fully as `proximal_newton` will need it."""
+    whole = objective.size <= _FEW and not objective.costly_curvature
+    return objective.expand(x) if whole else objective.slope(x)
+
+
 def proximal_newton(
     objective: Objective, lasso: Lasso, point: Point, unit: float, progress: Progress
 ) -> tuple[Point, bool]:
@@ -39,6 +48,9 @@ def proximal_newton(
 
     Newton's method runs on a working set, and all coordinates are looked at only to revise it.
     """
+    if len(point.x) <= _FEW:
+        point, left = _newton(objective, lasso, point, CLOSE * unit, progress)
+        return point, left < 1e-8 * unit
     solved = False
     for _ in range(_MAX_STEPS):
         active = (point.x != lasso.centre) | (lasso.strength == 0)
@@ -56,57 +68,82 @@ def proximal_newton(
         rough = entering > joining // 2 and len(working) < len(x) and not solved
         inner = objective.restricted(x, working) if len(working) < len(x) else objective
         start = Point(x[working], point.value, point.gradient[working])
-        found, gain = _newton(inner, part, start, 0.1 * unit if rough else CLOSE * unit, progress)
+        enough = 0.1 * unit if rough else CLOSE * unit
+        found, left = _newton(inner, part, start, enough, progress, _ROUGH * rough)
         x[working], solved = found.x, not rough
         point = objective.slope(x) if len(working) < len(x) else found
-        if not gain < (np.inf if rough else 1e-8 * unit):
+        if not left < (np.inf if rough else 1e-8 * unit):
             break
     return point, False
 
 
 def _newton(
-    objective: Objective, lasso: Lasso, point: Point, enough: float, progress: Progress
+    objective: Objective,
+    lasso: Lasso,
+    point: Point,
+    enough: float,
+    progress: Progress,
+    share: float = 0.0,
 ) -> tuple[Point, float]:
-    """Take steps until one gains less than `enough`. Returns the last point and the last gain."""
-    hessian: Any = None
-    gain, before = np.inf, np.inf
-    sample = objective.thinned(_STRIDE) if objective.costly_curvature else None
+    """Take steps until the next would gain less than `enough`, or than a `share` of the first.
+
+    Returns the last point, and the gain that is forecast to be left.
+    """
+    costly, hessian = objective.costly_curvature, point.hessian
+    gain = before = left = np.inf
+    sample = objective.thinned(_STRIDE) if costly else None
     for _ in range(_MAX_STEPS):
         # While steps shrink fast, the last Hessian is still good and saves most of the work.
-        far = hessian is None or gain > 0.02 * abs(point.value)
-        if far or gain > 0.1 * before or not objective.costly_curvature:
-            rough = (
+        far = hessian is None or (gain > 0.02 * abs(point.value) and not share)
+        if point.hessian is not None:
+            hessian = point.hessian
+        elif far or gain > 0.1 * before:
+            hessian = (
                 sample.expand(point.x).hessian if sample and far and gain <= before / 2 else None
             )
-            if rough is None or whiten(rough) is None:  # as when it has missed a rare level
-                sample, rough = None, objective.expand(point.x).hessian
-            hessian = rough
+            if hessian is None or whiten(hessian) is None:  # as when it has missed a rare level
+                sample, hessian = None, objective.expand(point.x).hessian
         if not np.isfinite(hessian).all():
             break
         offset = point.x - lasso.centre
         step = _solve_model(hessian, point.gradient, offset, lasso.strength)
         change = lasso.strength @ (abs(offset + step) - abs(offset))
         gain, before = -float(point.gradient @ step + change), gain
-        trial = _backtrack(objective, lasso, point, step, gain)
+        evaluate = objective.slope if costly else objective.expand
+        trial, whole = _backtrack(evaluate, lasso, point, step, gain)
+        left = gain * min(1.0, 10 * gain / before) if whole and before < np.inf else gain
         if trial is None:
             break
-        point = trial
+        if costly:
+            hessian = _updated(hessian, trial.x - point.x, trial.gradient - point.gradient)
+        point, enough = trial, max(enough, share * gain)
         progress.step(point.value + lasso.value(point.x))
-        if gain < enough or before / 2 < gain < 1e3 * enough:  # or rounding has taken over
+        if left < enough or (not share and before / 2 < gain < 1e3 * enough):  # or it is rounding
             break
-    return point, gain
+    return point, left
+
+
+def _updated(hessian: Array, move: Array, change: Array) -> Array:
+    """Return the Hessian corrected by BFGS, so that it gives this change in the gradient."""
+    expected = hessian @ move
+    bend, forecast = change @ move, expected @ move
+    if not 0 < forecast / 10 < bend < 10 * forecast:
+        return hessian
+    return hessian + np.outer(change, change / bend) - np.outer(expected, expected / forecast)
 
 
 def _backtrack(
-    objective: Objective, lasso: Lasso, point: Point, step: Array, gain: float
-) -> Point | None:
+    evaluate: Callable[[Array], Point], lasso: Lasso, point: Point, step: Array, gain: float
+) -> tuple[Point | None, bool]:
+    """Return a point along `step` that gains, if there is one, and whether it is the whole step."""
     value = point.value + lasso.value(point.x)
-    for share in 0.5 ** np.arange(50):
-        trial = objective.slope(lasso.centre + (point.x - lasso.centre + share * step))
+    for halvings in range(50):
+        share = 0.5**halvings
+        trial = evaluate(lasso.centre + (point.x - lasso.centre + share * step))
         target = value - 1e-4 * share * gain + 1e3 * EPS * abs(value)
-        if trial.finite and trial.value + lasso.value(trial.x) <= target:
-            return trial
-    return None
+        if trial._replace(hessian=None).finite and trial.value + lasso.value(trial.x) <= target:
+            return trial, not halvings
+    return None, False
 
 
 def _solve_model(hessian: Array, gradient: Array, start: Array, strength: Array) -> Array:
@@ -114,18 +151,16 @@ def _solve_model(hessian: Array, gradient: Array, start: Array, strength: Array)
     scale = filled(scales(hessian), start)
     hessian = _convex(hessian / scale / scale[:, None])
     gradient, strength, origin = gradient / scale, strength / scale, start * scale
-    penalised, z = strength > 0, origin
+    unpenalised, z = strength == 0, origin
     for _ in range(100 + 2 * len(z)):
-        sign = np.where(z != 0, np.sign(z), -np.sign(gradient) * (abs(gradient) > strength))
-        free = np.flatnonzero((sign != 0) | ~penalised)
+        sign = np.sign(np.where(z, z, -gradient * (abs(gradient) > strength)))
+        free = np.logical_or(sign, unpenalised).nonzero()[0]
         if not len(free):
             break
-        move = np.zeros_like(z)
+        move = np.zeros(len(z))
         pull = (gradient + strength * sign)[free]
-        move[free] = -lapack.dposv(hessian[np.ix_(free, free)], pull)[1]
-        leaving = penalised & (move * sign < 0)
-        zero_at = np.where(leaving, -z / np.where(leaving, move, 1.0), np.inf)
-        first = zero_at[zero_at > 0].min(initial=np.inf)
+        move[free] = -lapack.dposv(hessian.take(free, 0).take(free, 1), pull)[1]
+        zero_at = np.where(move * sign * strength < 0, -z / move, np.inf)
         share = 1.0
         while True:  # take a long step, stopping at zero whatever would cross it, if that gains
             trial = np.where(zero_at <= share, 0.0, z + share * move)
@@ -133,12 +168,13 @@ def _solve_model(hessian: Array, gradient: Array, start: Array, strength: Array)
             loss = (gradient + bent / 2) @ (trial - z) + strength @ (abs(trial) - abs(z))
             if loss < 0 or share < 1e-12:
                 break
+            first = zero_at[zero_at > 0].min(initial=np.inf)
             share = max(share / 2, first) if share > first else share / 2
         if not loss < 0:
             break
         z, gradient = trial, gradient + bent
-        settled = ((z != 0) | ~penalised | (abs(gradient) <= strength * (1 + 1e-10))).all()
-        if share == 1 and settled and not (zero_at <= 1).any():
+        settled = share == 1 and zero_at.min() > 1
+        if settled and ((z != 0) | unpenalised | (abs(gradient) <= strength * (1 + 1e-10))).all():
             break
     return np.where(z == 0, -start, (z - origin) / scale)
 
@@ -146,6 +182,6 @@ def _solve_model(hessian: Array, gradient: Array, start: Array, strength: Array)
 def _convex(hessian: Array) -> Array:
     """Return the scaled Hessian with enough added to its diagonal to be positive definite."""
     identity, damping = np.eye(len(hessian)), 1e-12
-    while len(hessian) and lapack.dpotrf(hessian + damping * identity)[1]:
+    while len(hessian) and lapack.dpotrf(hessian + damping * identity, clean=False)[1]:
         damping = max(4 * damping, 1e-4)
     return hessian + 2 * damping * identity

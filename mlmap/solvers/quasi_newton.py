@@ -3,10 +3,8 @@
 import numpy as np
 
 from mlmap.objective.base import Array, Objective, Point
-from mlmap.solvers.local import EPS, whiten
+from mlmap.solvers.local import EPS
 from mlmap.solvers.progress import Progress
-
-_SETTLED = 1e-6  # relatively, so that standard errors keep more than six digits
 
 
 def quasi_newton(
@@ -16,7 +14,6 @@ def quasi_newton(
     enough: float,
     progress: Progress,
     max_steps: int,
-    exact: bool = False,
 ) -> tuple[Point, Point | None]:
     """Minimise from `point`, in coordinates where the seed Hessian is the identity.
 
@@ -24,24 +21,17 @@ def quasi_newton(
     further on, where the squared decrement is forecast to be below `enough`. A search is clear
     if the objective, along the last step, curved as the seed said. The last step is ruled by the
     direction that converges slowest, so one that runs away or that the seed misjudged shows here.
-
-    An `exact` search takes each new point's own Hessian in place of an update. Its minimum has
-    the last one, if that cannot change by more than `_SETTLED` in the remaining step.
     """
     inverse, slopes = np.eye(whitener.shape[1]), point.gradient @ whitener
-    previous, mismatch, drift, bends = np.inf, np.inf, np.inf, None
-    evaluate = objective.expand if exact else objective.slope
+    previous, mismatch = np.inf, np.inf
     for _ in range(max_steps):
         step = -inverse @ slopes
         decrement = -float(slopes @ step)
         if decrement * min(1.0, 2 * decrement / previous) < enough and previous < np.inf:
-            x, settled = point.x + whitener @ step, drift * decrement**0.5 < _SETTLED
-            minimum = Point(
-                x, point.value - decrement / 2, 0 * x, point.hessian if settled else None
-            )
+            minimum = Point(point.x + whitener @ step, point.value - decrement / 2, 0 * point.x)
             return point, minimum if mismatch < 0.5 else None
         for _ in range(20):
-            trial = evaluate(point.x + whitener @ step)
+            trial = objective.slope(point.x + whitener @ step)
             slack = 100 * EPS * abs(point.value)
             if trial.finite and trial.value <= point.value + 1e-4 * (slopes @ step) + slack:
                 break
@@ -53,16 +43,9 @@ def quasi_newton(
         bend = change @ step
         if not bend > 0:
             return trial, None
-        if exact:
-            before, bends = bends, whitener.T @ trial.hessian @ whitener
-            drift = np.inf if before is None else np.linalg.norm(bends - before) / bend**0.5
-            if (root := whiten(bends)) is None:
-                return trial, None
-            inverse = root @ root.T
-        else:
-            mapped = inverse @ change
-            cross = np.outer(step, mapped / bend)
-            inverse += np.outer(step, step * (bend + change @ mapped) / bend**2) - cross - cross.T
+        mapped = inverse @ change
+        cross = np.outer(step, mapped / bend)
+        inverse += np.outer(step, step * (bend + change @ mapped) / bend**2) - cross - cross.T
         point, slopes, previous = trial, slopes + change, decrement
         progress.step(point.value)
     return point, None

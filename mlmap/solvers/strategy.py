@@ -10,7 +10,6 @@ from mlmap.solvers.quasi_newton import quasi_newton
 from mlmap.solvers.trust_region import CLOSE, EXACT, trust_region
 
 WIDE = 600  # past this many parameters, Newton steps are matrix-free
-_NARROW = 32  # parameters
 # Every so many rows make the subsample. Primes, so as not to fall in step with periodic data.
 _STRIDES, _DEEPER = (11, 5), (41, 23, 11, 5)
 
@@ -90,19 +89,24 @@ def _by_subsample(
     whitener = whiten(seed.hessian)
     if whitener is None or not (thinning > 1 or is_quadratic(sample, seed, whitener, [1.0])):
         return (seed.x if manner is Manner.BOLD else x), None
-    # A Hessian that costs little more than a pass is the better seed. If it is also small, Newton's
-    # own steps take fewest passes, and the last of them leaves the standard errors.
-    cheap = thinning == 1 and not objective.costly_curvature
-    newton = cheap and objective.size <= _NARROW
-    point = (objective.expand if cheap and not newton else objective.slope)(seed.x)
+    point = objective.slope(seed.x)
     if not point.finite:
         return x, None
-    if point.hessian is not None and (whitener := whiten(point.hessian)) is None:
-        return seed.x, None
+    if thinning == 1 and not objective.costly_curvature:
+        # The exact Hessian costs little more than a pass, and is the better seed: the more so
+        # after one step, which is all that the subsample's own is good for.
+        nearer = objective.expand(point.x - whitener @ (point.gradient @ whitener))
+        point = (
+            nearer if nearer.finite and nearer.value <= point.value else objective.expand(seed.x)
+        )
+        if not point.finite:
+            return x, None
+        if (whitener := whiten(point.hessian)) is None:
+            return point.x, None
     # On all rows, stop with each estimate within about 1e-5 standard errors of its optimum.
     exact = np.clip(1e-17 * objective.size**2 * abs(point.value), EXACT, 1e-7)
     enough = exact if thinning == 1 else _sampling_noise(objective, thinning)
-    witness, minimum = quasi_newton(objective, point, whitener, enough, progress, 25, newton)
+    witness, minimum = quasi_newton(objective, point, whitener, enough, progress, 25)
     if minimum is None:
         return witness.x, None
     return minimum.x, Solution(minimum, scales(seed.hessian), witness)

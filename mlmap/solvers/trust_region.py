@@ -4,6 +4,7 @@
 under ``vmap`` for many.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +28,8 @@ def descent(values: Any, slopes: Any, radius: Any, xp: Any = np) -> tuple[Any, A
 
     Returns the step and whether it is the plain Newton step.
     """
+    if xp is np and values.min() > 1e-100 and (step := -slopes / values) @ step <= radius**2:
+        return step, True
     lowest = xp.minimum(values.min(), 0.0)
     shifted = values - lowest
     # A nudge along negative curvature, so that a saddle with no slope is left too.
@@ -81,7 +84,7 @@ class Model(NamedTuple):
         if root is None:
             return None
         step = -root @ (point.gradient @ root)
-        length, slope = np.linalg.norm(scale * step), point.gradient @ step
+        length, slope = math.hypot(*(scale * step).tolist()), float(point.gradient @ step)
         if not 0 < length < radius:
             return None
         slopes = np.array([slope / length])
@@ -143,26 +146,28 @@ def _search(
     while True:
         step, newton = descent(model.values, model.slopes, radius)
         promised = -float(step @ (model.slopes + model.values * step / 2))
-        x, length = point.x + model.directions @ step, float(np.linalg.norm(step))
-        if not promised > EXACT * unit / 4 or np.array_equal(x, point.x):
+        x, length = point.x + model.directions @ step, math.sqrt(step @ step)
+        if not promised > EXACT * unit / 4 or (x == point.x).all():
             return None, radius, False
         trial = evaluate(x)
-        ratio = (point.value - trial.value) / promised if trial.finite else -np.inf
+        finite = trial.finite
+        ratio = (point.value - trial.value) / promised if finite else -np.inf
         # Near the optimum the value is all rounding, so the slope, with more digits, judges.
         near = max(decrement, trial.value - point.value) < max(0.1 * unit, 10 * rounding)
-        erratic = newton and trial.finite and decrement < 1e-6 * unit and abs(ratio - 1) > 0.9
+        erratic = newton and finite and decrement < 1e-6 * unit and abs(ratio - 1) > 0.9
         is_noise = erratic or (promised < rounding and (newton or decrement < _FADED * unit))
-        if newton and near and trial.finite and model.decrement(trial.gradient) < 0.5 * decrement:
+        if newton and near and finite and model.decrement(trial.gradient) < 0.5 * decrement:
             ratio = 1.0
         elif is_noise:
             return None, radius, False
-        elif ratio < 0.75 and trial.finite and len(step) > 1 and not objective.costly_curvature:
+        elif ratio < 0.75 and finite and len(step) > 1 and not objective.costly_curvature:
             trial = _corrected(objective, model, step, trial)
             ratio = (point.value - trial.value) / promised
         if ratio > 1e-4 and trial.hessian is None:
             trial = objective.expand(x)
-        radius = float(resized(radius, length, ratio if trial.finite else 0.0))
-        if ratio > 1e-4 and trial.finite:
+            finite = trial.finite
+        radius = float(resized(radius, length, ratio if finite else 0.0))
+        if ratio > 1e-4 and finite:
             return trial, radius, bool(newton)
 
 
