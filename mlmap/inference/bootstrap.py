@@ -50,9 +50,9 @@ def bootstrap(solved: Solved, draws: int, seed: int, cluster: Any, show: bool | 
 
 
 def _estimates(problem: Problem, original: Solved) -> Array | float:
-    layout, x = problem.layout, nearby_optimum(problem, original.outcome)
-    if x is not None:
-        return layout.values(x)
+    layout, found = problem.layout, nearby_optimum(problem, original.outcome)
+    if found is not None:
+        return layout.values(found.x)
     refit = Solved(problem, search(problem, Options(), Progress(False)))
     if refit.verdict.status == "not_converged":
         return np.nan

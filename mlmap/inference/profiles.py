@@ -73,7 +73,9 @@ class Profile:
         self.solved, self.quantity, self.progress = solved, quantity, progress
         point = quantity.slope(solved.x)
         self.top = self.last = Rest(point.value, 0.0, 0.0, solved.x)
-        self.error = float(np.linalg.norm(point.gradient @ solved.information(None)[0]))
+        root = solved.information(None)[0]
+        self.error = float(np.linalg.norm(point.gradient @ root))
+        self.tangent = root @ (point.gradient @ root) / (self.error**2 or 1.0)
         self.open_sides: tuple[int, ...] = ()
         verdict = solved.verdict
         if np.linalg.norm(point.gradient @ solved.embedded(verdict.loose)) > self.error:
@@ -94,14 +96,17 @@ class Profile:
             problem, priors=[*problem.priors, spring], start=start, nearly_convex=True, warm=True
         )
         self.progress.step()
-        x = nearby_optimum(pulled, self.solved.outcome)
-        if x is None:
+        # From the top, the quadratic model knows the way.
+        guess = start + (value - self.top.value) * self.tangent if start is self.top.x else start
+        found = nearby_optimum(replace(pulled, start=guess), self.solved.outcome)
+        if found is None:
             outcome = search(pulled, Options(), Progress(False))
             if outcome.verdict.status == "not_converged":
                 return None
-            x = outcome.x
+        x = outcome.x if found is None else found.x
         reached = self.quantity.slope(x).value
-        fall = problem.value(x) - self.solved.outcome.value
+        height = problem.value(x) if found is None else found.value - spring.slope(x).value
+        fall = height - self.solved.outcome.value
         if fall < -1e-3:
             raise ValueError(
                 f"Profiling found a log-posterior higher by {-fall:.3g}, so this fit is only a "

@@ -62,7 +62,7 @@ def search(problem: Problem, options: Options, progress: Progress) -> Outcome:
         return best
 
 
-def nearby_optimum(problem: Problem, near: Outcome) -> Array | None:
+def nearby_optimum(problem: Problem, near: Outcome) -> Point | None:
     """Return the optimum of a slight variation on a solved problem, if it is plainly regular.
 
     Beside a strict optimum, a search that converges at the usual pace needs no further verdict.
@@ -77,29 +77,28 @@ def nearby_optimum(problem: Problem, near: Outcome) -> Array | None:
     with np.errstate(all="ignore"):
         point = problem.objective.expand(problem.start)
         whitener = whiten(point.hessian) if point.finite else None
-        found = (
-            None
-            if whitener is None
-            else quasi_newton(problem.objective, point, whitener, 1e-12, Progress(False), 12)[1]
-        )
-    return found and found.x
+        if whitener is None:
+            return None
+        return quasi_newton(problem.objective, point, whitener, 1e-12, Progress(False), 12)[1]
 
 
-def next_on_path(problem: Problem, last: Outcome) -> Array | None:
-    """Return an optimum under a weaker prior than the `last`, if a few steps reach one.
+def next_on_path(problem: Problem, last: Outcome) -> Outcome | None:
+    """Return the `last` outcome moved to the optimum under a weaker prior, if that is a few steps.
 
-    With a lasso it need not be the only one.
+    Its verdict is not renewed, so with a lasso the optimum need not be the only one.
     """
-    if problem.lasso is None:
-        return nearby_optimum(problem, last)
+    lasso, objective, steps = problem.lasso, problem.objective, Progress(False)
+    if lasso is None:
+        found = nearby_optimum(problem, last)
+        return found and last._replace(x=found.x, value=found.value)
     if last.verdict.status != "converged" or last.kinked:
         return None
-    objective, steps = problem.objective, Progress(False)
     with np.errstate(all="ignore"):
-        point = first_point(objective, problem.start)
+        point = first_point(objective, last.x) if problem.priors else last.witness
         unit = 1e3 * unit_of(point)  # within 1e-4 standard errors, which no held-out score can see
-        point, optimal = proximal_newton(objective, problem.lasso, point, unit, steps)
-    return point.x if optimal and steps.count <= _LONG_PATH else None
+        point, optimal = proximal_newton(objective, lasso, point, unit, steps)
+    moved = last._replace(x=point.x, value=point.value + lasso.value(point.x), witness=point)
+    return moved if optimal and steps.count <= _LONG_PATH else None
 
 
 def _better(best: Outcome, other: Outcome | None) -> Outcome:

@@ -182,17 +182,15 @@ def _follow(
 ) -> Iterator[tuple[float, Problem, Outcome]]:
     """Yield the fit at each strength, for as long as there is one.
 
-    Unless each is to be `judged`, an outcome may be an earlier one with only its `x` brought on.
+    Unless each is to be `judged`, an outcome may have the verdict of an earlier one.
     """
-    outcome = None
+    outcome: Outcome | None = None
     for strength in grid:
         posterior = with_priors(
             problem, [(prior.times(strength), entries) for prior, entries in assignment]
         )
-        if outcome and not judged and (x := next_on_path(posterior, outcome)) is not None:
-            outcome = outcome._replace(x=x)
-        else:
-            outcome = search(posterior, Options(), Progress(False))
+        moved = next_on_path(posterior, outcome) if outcome and not judged else None
+        outcome = moved or search(posterior, Options(), Progress(False))
         if outcome.verdict.failed or outcome.verdict.cause == "exact":
             return
         progress.step()
