@@ -196,11 +196,6 @@ def _walk(
     return "plateau" if falls else "one_sided", x
 
 
-def blur(point: Point) -> float:
-    """Return the spacing of floating-point numbers at the point, in standard errors."""
-    return float(np.linalg.norm(scales(point.hessian) * np.spacing(point.x)))
-
-
 def spike_coordinates(objective: Objective, point: Point, origin: Array, unit: float) -> Array:
     """Return the coordinates that carried the objective down a spike.
 

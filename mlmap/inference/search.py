@@ -256,8 +256,9 @@ def _by_proximal(problem: Problem, progress: Progress) -> Outcome:
     lasso, objective = problem.lasso, problem.objective
     assert lasso is not None
     point = started(first_point(objective, problem.start))
-    unit, kinked = unit_of(point), False
-    point, optimal = proximal_newton(objective, lasso, point, unit, progress)
+    unit, kinked, optimal = unit_of(point), False, False
+    if not problem.kinked:
+        point, optimal = proximal_newton(objective, lasso, point, unit, progress)
     rounded = None if optimal else objective.smoothed([point.x, problem.start])
     for digits in range(1, 9) if rounded else ():  # the likelihood has kinks of its own
         objective, kinked = rounded(10.0**-digits), True  # type: ignore[misc]

@@ -8,7 +8,7 @@ import numpy as np
 from mlmap.inference import geometry
 from mlmap.inference.problem import Problem
 from mlmap.objective.base import Array, Held, Objective, Point
-from mlmap.solvers.local import Solution, filled, is_quadratic, probe_lengths, scales, whiten
+from mlmap.solvers.local import Solution, blur, filled, is_quadratic, probe_lengths, scales, whiten
 from mlmap.solvers.strategy import WIDE
 from mlmap.solvers.trust_region import DIVERGED
 
@@ -99,7 +99,7 @@ class _Case:
         objective, unit = self.objective, self.unit
         if not point.finite:
             return self.stalled(point._replace(hessian=None))
-        if geometry.blur(point) > _BLURRED:
+        if blur(point) > _BLURRED:
             return self.spike(point)
         root = whiten(point.hessian)
         if root is not None:
@@ -163,7 +163,7 @@ class _Case:
         onward = point.x.copy()
         onward[axes] += 0.05 * (point.x - self.origin)[axes]
         blocked = np.inf > self.objective.slope(onward).value > point.value + self.unit
-        sharp = geometry.blur(point) > _BLURRED or self.far_gone(point)[axes].any()
+        sharp = blur(point) > _BLURRED or self.far_gone(point)[axes].any()
         if not len(axes) or (blocked and not sharp):
             return self.stalled(point)
         backed = point.x.copy()

@@ -43,6 +43,11 @@ def scales(hessian: Array) -> Array:
     return np.sqrt(abs(hessian.diagonal()))
 
 
+def blur(point: Point) -> float:
+    """Return the spacing of floating-point numbers at the point, in standard errors."""
+    return float(np.linalg.norm(scales(point.hessian) * np.spacing(point.x)))
+
+
 def filled(scale: Any, x: Any, xp: Any = np) -> Any:
     """Give a coordinate that shows no curvature the scale of its own value."""
     return xp.where(scale > 0, scale, 1 / xp.maximum(abs(x), 1.0))

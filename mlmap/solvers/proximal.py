@@ -7,7 +7,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from mlmap.objective.base import Array, Line, Objective, Point, Sum
-from mlmap.solvers.local import EPS, filled, scales, whiten
+from mlmap.solvers.local import EPS, blur, filled, scales, whiten
 from mlmap.solvers.progress import Progress
 from mlmap.solvers.trust_region import CLOSE
 
@@ -112,7 +112,8 @@ def _newton(
         evaluate = objective.slope if costly else objective.expand
         trial, whole = _backtrack(evaluate, lasso, point, step, gain)
         left = gain * min(1.0, 10 * gain / before) if whole and before < np.inf else gain
-        if trial is None:
+        # Down a spike, the peak becomes narrower than floating point can resolve.
+        if trial is None or (not whole and blur(point._replace(hessian=hessian)) > 1):
             break
         if costly:
             hessian = _updated(hessian, trial.x - point.x, trial.gradient - point.gradient)
@@ -151,30 +152,37 @@ def _solve_model(hessian: Array, gradient: Array, start: Array, strength: Array)
     scale = filled(scales(hessian), start)
     hessian = _convex(hessian / scale / scale[:, None])
     gradient, strength, origin = gradient / scale, strength / scale, start * scale
-    unpenalised, z = strength == 0, origin
-    for _ in range(100 + 2 * len(z)):
-        sign = np.sign(np.where(z, z, -gradient * (abs(gradient) > strength)))
-        free = np.logical_or(sign, unpenalised).nonzero()[0]
+    z, barred, tried = origin, np.zeros(len(start), bool), None
+    for _ in range(100 + 10 * len(z)):
+        sign = np.sign(np.where(z, z, -gradient * (abs(gradient) > strength) * ~barred))
+        free = np.logical_or(sign, strength == 0).nonzero()[0]
         if not len(free):
             break
         move = np.zeros(len(z))
         pull = (gradient + strength * sign)[free]
         move[free] = -lapack.dposv(hessian.take(free, 0).take(free, 1), pull)[1]
         zero_at = np.where(move * sign * strength < 0, -z / move, np.inf)
-        share = 1.0
-        while True:  # take a long step, stopping at zero whatever would cross it, if that gains
+        first = zero_at.min()
+        # A long step, with whatever would cross zero stopped there, may gain. One that ends at
+        # the first zero must, unless that is a coordinate that would enter the wrong way.
+        for share in [share for share in (1.0, 0.25) if share > first] + [min(first, 1.0)]:
             trial = np.where(zero_at <= share, 0.0, z + share * move)
             bent = hessian @ (trial - z)
             loss = (gradient + bent / 2) @ (trial - z) + strength @ (abs(trial) - abs(z))
-            if loss < 0 or share < 1e-12:
+            if loss < 0:
                 break
-            first = zero_at[zero_at > 0].min(initial=np.inf)
-            share = max(share / 2, first) if share > first else share / 2
-        if not loss < 0:
+        if loss < 0 or 0 < first < 1e-3:  # so short a step gains less than rounding
+            z, gradient, barred = trial, gradient + bent, barred & (first <= 1)
+        elif first == 0:
+            barred = barred | (zero_at == 0)
+        elif barred.any() and z is not tried:
+            barred, tried = np.zeros(len(z), bool), z
+        else:
             break
-        z, gradient = trial, gradient + bent
-        settled = share == 1 and zero_at.min() > 1
-        if settled and ((z != 0) | unpenalised | (abs(gradient) <= strength * (1 + 1e-10))).all():
+        if (
+            first > 1
+            and ((z != 0) | (abs(gradient) <= strength * (1 + 1e-10)) | (strength == 0)).all()
+        ):
             break
     return np.where(z == 0, -start, (z - origin) / scale)
 
@@ -183,5 +191,5 @@ def _convex(hessian: Array) -> Array:
     """Return the scaled Hessian with enough added to its diagonal to be positive definite."""
     identity, damping = np.eye(len(hessian)), 1e-12
     while len(hessian) and lapack.dpotrf(hessian + damping * identity, clean=False)[1]:
-        damping = max(4 * damping, 1e-4)
+        damping *= 4 if damping > 1e-4 else 16
     return hessian + 2 * damping * identity
