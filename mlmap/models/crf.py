@@ -114,13 +114,15 @@ class CRF(Model):
         partition = ProductObjective(_minus_log_partition, _shares(matrix, lengths), k, k * k)
         # The score of the given labels is linear in the weights, and needs no pass over tokens.
         likelihood = Sum(partition, Line(-counts.totals.ravel(), 0.0))
-        x = np.full(likelihood.size, getattr(self.prior, "loc", 0.0) if self.all_pairs else 0.0)
+        x, prior, centre = np.zeros(likelihood.size), self.prior, 0.0
+        if self.all_pairs:  # a shift of every weight changes no probability, and would cost digits
+            prior, centre = penalty.centred(prior)
         objective: Objective = likelihood
         free: Any = slice(None)
         if not self.all_pairs:
             free = np.flatnonzero(counts.pairs)
             objective = Held(likelihood, x, free)
-        smooth, lasso = penalty.terms(self.prior, objective.size)
+        smooth, lasso = penalty.terms(prior, objective.size)
         coupled = self.all_pairs and lasso is None
         metric = counts.decorrelated(precision) if coupled else counts.diagonal(precision, free)
         by_size = np.clip(5e-16 * len(codes) * likelihood.size, 1e-14, 2e-6)
@@ -128,7 +130,7 @@ class CRF(Model):
         with Progress(self.progress) as bar:
             stop = limited_memory(Sum(objective, smooth), x[free], metric, enough, bar, lasso=lasso)
         x[free] = stop.x
-        weights, transitions = partition.split(x)
+        weights, transitions = partition.split(x + centre)
         found = {
             "params": {"weights": weights, "transitions": transitions.reshape(k, k)},
             "features": features,

@@ -1,6 +1,6 @@
 """One log-concave prior on many weights at once."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,11 @@ def as_data(prior: Prior) -> tuple[str, dict[str, Any]]:
 def from_data(data: tuple[str, dict[str, Any]]) -> Prior:
     """Invert `as_data`."""
     return _KINDS[data[0]](**data[1])
+
+
+def centred(prior: Any) -> tuple[Prior, float]:
+    """Return the prior moved to zero, and where it was."""
+    return (prior, 0.0) if isinstance(prior, ElasticNet) else (replace(prior, loc=0.0), prior.loc)
 
 
 def precision(prior: Any) -> float:

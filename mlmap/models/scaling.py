@@ -47,7 +47,7 @@ class Counts:
         """Return `sizes` with the overlap of the commonest features undone, label by label.
 
         Adding a constant to all of a feature's weights changes no probability, so under a smooth
-        prior their mean stays at its centre, where the search must start. Steps leave it there.
+        prior centred on zero their mean stays zero. Steps leave it there.
         """
         k = self.pairs.shape[1]
         sizes = self.sizes(precision).min(1, keepdims=True).repeat(k, 1)

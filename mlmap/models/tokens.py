@@ -66,10 +66,10 @@ def _features(token: Any, prefix: str, where: tuple[int, int]) -> Iterator[tuple
             yield from _features(value, f"{name}:", where)
         elif isinstance(value, list | tuple | set | frozenset):
             yield from ((f"{name}:{item}", 1.0) for item in value)
-        elif isinstance(value, numbers.Real | np.bool_) and abs(value) < np.inf:  # type: ignore[operator]
+        elif isinstance(value, numbers.Real | np.bool_) and abs(value) < 1e100:  # type: ignore[operator]
             yield name, float(value)
         else:
             raise ValueError(
                 f"Feature {name!r} of sequences[{where[0]}][{where[1]}] is {value!r}, expected a "
-                "finite number, a string, a list of strings or a dict."
+                "finite number below 1e100 in size, a string, a list of strings or a dict."
             )

@@ -83,6 +83,13 @@ def test_the_slope_of_the_likelihood_balances_a_normal_prior(loc):
     assert_allclose(model.params["transitions"].mean(), loc, atol=1e-4)
 
 
+def test_the_centre_of_the_prior_only_shifts_the_weights():
+    sequences, labels = corpus()
+    sequences = [[token | {"size": 1e8 * token["size"]} for token in part] for part in sequences]
+    here, there = (CRF(Normal(loc, 1.0)).fit(sequences, labels) for loc in (0.0, 2.0))
+    assert_allclose(there.params["weights"], here.params["weights"] + 2, atol=1e-12)
+
+
 @pytest.mark.parametrize("unit", [1.0, 1e3])
 def test_sequences_of_length_one_are_logistic_regression(random, unit):
     X = random.normal(size=(200, 3))
@@ -152,6 +159,7 @@ def test_a_very_long_sequence_does_not_underflow():
         ([["the", "dog"]], [["A", "B"]], TypeError, r"sequences\[0\]\[0\]"),
         ([[[1.0], [2.0]]], [["A", "B"]], TypeError, "strings"),
         ([[{"x": np.nan}, {}]], [["A", "B"]], ValueError, "'x'"),
+        ([[{"x": 1e160}, {}]], [["A", "B"]], ValueError, "'x'"),
         ([[["a"], ["b"]]], [["A", None]], TypeError, "None"),
     ],
 )
