@@ -119,7 +119,10 @@ def fitted(
         raise ValueError(f"nobs is {nobs!r}, expected a number above 0.")
     if isinstance(data, Stream) and not isinstance(weights, str | None):
         raise ValueError("With a stream, weights must be the name of a column.")
-    read = partial(UserRows.of, function, layout, weights=weights, device=options.device)
+    complete = not isinstance(data, Stream) and team.size == 1
+    read = partial(
+        UserRows.of, function, layout, weights=weights, device=options.device, complete=complete
+    )
     likelihood, rows, key = user_likelihood(read, data, layout, team)
 
     def problem_of(likelihood: Likelihood) -> Problem:

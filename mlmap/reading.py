@@ -34,8 +34,10 @@ class UserRows(NamedTuple):
     data: Any
 
     @classmethod
-    def of(cls, function: Any, layout: Layout, data: Any, weights: Any, device: Any) -> "UserRows":
-        likelihood = likelihood_of(function, layout, data, weights)
+    def of(
+        cls, function: Any, layout: Layout, data: Any, weights: Any, device: Any, complete: bool
+    ) -> "UserRows":
+        likelihood = likelihood_of(function, layout, data, weights, complete)
         return cls(on_device(likelihood, device), data)
 
     def column(self, given: Any, argument: str) -> Any:
@@ -78,11 +80,17 @@ class UserRows(NamedTuple):
         return [*(array for array, by_row in pairs if by_row and array is not None), weights]
 
 
-def likelihood_of(function: Any, layout: Layout, data: Any, weights: Any) -> FunctionLikelihood:
+def likelihood_of(
+    function: Any, layout: Layout, data: Any, weights: Any, complete: bool = False
+) -> FunctionLikelihood:
     """Trace and check a user's log-likelihood."""
     call = with_data(function, data)
     program = Program(
-        lambda x, data: call(layout.natural(x), data), layout.size, Dataset(data), "log_likelihood"
+        lambda x, data: call(layout.natural(x), data),
+        layout.size,
+        Dataset(data),
+        "log_likelihood",
+        complete,
     )
     likelihood = FunctionLikelihood(program)
     if weights is None:

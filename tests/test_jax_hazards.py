@@ -19,7 +19,7 @@ from numpy.testing import assert_allclose
 
 import mlmap
 from mlmap.objective import special
-from mlmap.objective.compiling import compiled
+from mlmap.objective.compiling import Recent, compiled
 from mlmap.objective.graph import trace
 
 Y = np.array([0.1, 0.2, 0.7])
@@ -159,6 +159,15 @@ def test_nothing_is_compiled_twice(compilations, random):
     round_of_fits(3000, 7)
     round_of_fits(60_000, 3)
     assert not compilations
+
+
+def test_the_cache_forgets_only_what_is_old_and_unused():
+    cache, used = Recent(), set()
+    cache.get("used", lambda: used)
+    for key in range(1000):
+        cache.get(key, set)
+    assert cache.get("used", set) is used
+    assert [cache.get(key, lambda: None) for key in (0, 999)] == [None, set()]
 
 
 def test_one_based_codes_are_caught():

@@ -1,5 +1,7 @@
 """Priors and paths, against closed forms and scikit-learn."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +12,7 @@ from hypothesis import strategies as st
 from jax.scipy.stats import norm
 from numpy.testing import assert_allclose
 from scipy import integrate, optimize, special, stats
-from sklearn.linear_model import LassoCV
+from sklearn.linear_model import LassoCV, QuantileRegressor
 
 import mlmap
 from mlmap.priors import ElasticNet, Jeffreys, Laplace, Normal, StudentT
@@ -183,3 +185,66 @@ def test_each_step_of_a_path_is_the_single_fit(random, prior):
 def test_bad_priors_are_refused(make):
     with pytest.raises((ValueError, TypeError), match=r"scale|l1|df"):
         make()
+
+
+@given(
+    seed=st.integers(0, 1000),
+    shape=st.sampled_from([(8, 28), (8, 100), (30, 150), (200, 45)]),
+    form=st.sampled_from(["correlated", "scaled", "binary"]),
+    share=st.sampled_from([0.1, 1e-3]),
+)
+def test_a_lasso_with_singular_curvature_is_solved(seed, shape, form, share):
+    random = np.random.default_rng(seed)
+    X = random.normal(size=shape) + 10 * random.normal(size=(shape[0], 1))
+    X = {"correlated": X, "scaled": X * 10 ** random.uniform(-3, 3, shape[1]), "binary": X > 1.5}
+    X, y = X[form].astype(float), np.arange(shape[0]) % 2
+    strength = share * np.median(abs(X.T @ (y - y.mean()))) or share
+    with warnings.catch_warnings(action="ignore", category=mlmap.FitWarning):  # of a tie
+        fit = mlmap.regress(X, y, "bernoulli", prior=Laplace(scale=1 / strength))
+    coef, residuals = (
+        fit.coef.to_numpy()[1:],
+        y - special.expit(fit.coef.iloc[0] + X @ fit.coef[1:]),
+    )
+    excess = abs(X.T @ residuals - strength * np.sign(coef)) - strength * (coef == 0)
+    assert (excess <= 1e-6 * np.linalg.norm(X, axis=0)).all()
+
+
+def test_a_lasso_on_the_laplace_family_equals_its_linear_programme(random):
+    X = random.normal(size=(150, 60))
+    y = X[:, 0] - X[:, 1] + random.laplace(size=150)
+    fit = mlmap.regress(X, y, "laplace", prior=Laplace(scale=0.5), **KNOWN)
+    peer = QuantileRegressor(alpha=1 / 150).fit(X, y)
+    assert_allclose(fit.coef, [peer.intercept_, *peer.coef_], atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::mlmap.FitWarning")
+@pytest.mark.parametrize("prior", [Normal(scale=1.0), Laplace(scale=1.0)])
+@pytest.mark.parametrize("seed", [0, 3])
+def test_a_path_goes_on_past_a_boundary(prior, seed):
+    """The counts are less spread than Poisson's, so theta is infinite and the fit is Poisson's."""
+    random = np.random.default_rng(seed)
+    X = random.normal(size=(80, 4))
+    y = random.binomial(8, special.expit(X[:, 0] / 3))
+    settings = {"prior": prior, "strengths": np.geomspace(100, 0.01, 12), "cv": 3}
+    path, limit = (mlmap.path(X, y, f, **settings) for f in ("negative_binomial", "poisson"))
+    assert path.table().status.tolist() == ["boundary"] * 12
+    assert_allclose(path.coef, limit.coef, atol=1e-6)
+    assert_allclose(path.table().cv_score, limit.table().cv_score, rtol=1e-6)
+
+
+def test_a_folds_score_is_that_of_its_own_fit(random):
+    X, folds = random.normal(size=(120, 40)), np.arange(120) % 2
+    y = random.poisson(np.exp(X[:, 0] / 2))
+    path = mlmap.path(X, y, "poisson", strengths=[40, 20, 10, 5], cv=folds)
+    fits = [
+        mlmap.regress(X[folds != k], y[folds != k], "poisson", prior=Laplace(scale=2 / 5))
+        for k in (0, 1)
+    ]
+    scores = [stats.poisson.logpmf(y[folds == k], fits[k].predict(X[folds == k])) for k in (0, 1)]
+    assert_allclose(path.table().cv_score.iloc[-1], np.mean(scores), rtol=1e-6)
+
+
+def test_a_path_says_when_no_fold_can_be_scored(random):
+    path = mlmap.path(random.normal(size=(40, 3)), np.eye(40)[0], "poisson", strengths=4)
+    with pytest.raises(ValueError, match="every fold"):
+        _ = path.best

@@ -15,7 +15,9 @@ import mlmap
 from mlmap import FitWarning
 from mlmap.objective.condensed import Condensed
 from mlmap.objective.design import Design
+from mlmap.objective.kernel import RowDensity
 from mlmap.objective.pieces import Dense, Ones
+from mlmap.objective.workers import map_blocks
 
 N = 12_000
 
@@ -128,3 +130,35 @@ def test_dense_products_equal_their_definitions(n, width, order, sign):
     assert_allclose(design.cross(design, weights), matrix.T * weights @ matrix, atol=1e-9)
     few = random.normal(size=(2, width + 1)) * (random.random(width + 1) < 0.03)
     assert_allclose(design.matvec(few), few @ matrix.T, atol=1e-12)
+
+
+@pytest.mark.parametrize("n", [1, 511, 512, 513, 16_384, 16_385, 40_000])
+def test_a_kernel_gives_every_row_at_any_length(n, random):
+    density = RowDensity(lambda t, shared, y: y[0] * t[0] - shared[0] * t[0] ** 3, 1, 1, 1)
+    t, y = random.normal(size=(2, n))
+    value, slopes = y * t - 2 * t**3, [y - 6 * t**2, -(t**3)]
+    expected = [value, *slopes, -12 * t, -3 * t**2, 0 * t]
+    assert_allclose(density(2, [t, y], np.array([2.0]), n), expected, atol=1e-12)
+
+
+@pytest.mark.parametrize("bad", [0, 9])
+def test_an_error_in_any_thread_reaches_the_caller(bad):
+    with pytest.raises(ZeroDivisionError):
+        map_blocks(lambda k: 1 / (k - bad), range(10))
+    assert map_blocks(lambda k: map_blocks(abs, [k, -k]), range(10)) == [[k, k] for k in range(10)]
+
+
+def test_a_remembered_proof_takes_the_new_closure(random):
+    y = random.normal(size=100)
+    for shift in (np.array([1.0, 2.0]), np.array([5.0, 7.0])):
+        fit = mlmap.fit(lambda a, y, s=shift: -((y[:, None] + s - a) ** 2).sum(1), 0.0, y)
+        assert_allclose(fit.params, y.mean() + shift.mean())
+
+
+def test_a_remembered_proof_does_not_vouch_for_a_stream():
+    y = np.arange(250.0)
+    chunks = mlmap.stream(lambda: iter([y[:100], y[100:200], y[200:]]))
+    for data in (y[:100], chunks):
+        mlmap.fit(lambda a, y: -((y - a) ** 2) / 100, 0.0, data)
+    with pytest.raises(ValueError, match="that row alone"):
+        mlmap.fit(lambda a, y: -((y - a) ** 2) / len(y), 0.0, chunks)

@@ -375,3 +375,13 @@ def test_wide_problems_get_the_same_verdicts(random, levels, fault):
     }
     assert (fit.status, fit.flagged) == expected[fault]
     assert_allclose(np.exp(fit.coef.iloc[10:levels]), y.reshape(-1, 4).mean(1)[10:], rtol=1e-7)
+
+
+@pytest.mark.parametrize("prior", [mlmap.priors.Normal(scale=0.3), mlmap.priors.Laplace(scale=0.3)])
+def test_rounding_never_passes_an_infinite_theta_for_a_maximum(prior):
+    for seed in range(60):
+        random = np.random.default_rng(seed)
+        X = random.normal(size=(80, 4))
+        y = random.binomial(8, 0.5, 80)  # half the variance of Poisson counts
+        with pytest.warns(mlmap.FitWarning, match="theta"):
+            assert mlmap.regress(X, y, "negative_binomial", prior=prior).status == "boundary"

@@ -105,8 +105,7 @@ class Profile:
                 return None
         x = outcome.x if found is None else found.x
         reached = self.quantity.slope(x).value
-        height = problem.value(x) if found is None else found.value - spring.slope(x).value
-        fall = height - self.solved.outcome.value
+        fall = problem.value(x) - self.solved.outcome.value
         if fall < -1e-3:
             raise ValueError(
                 f"Profiling found a log-posterior higher by {-fall:.3g}, so this fit is only a "

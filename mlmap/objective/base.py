@@ -117,6 +117,10 @@ class Likelihood(Objective):
         """Return the likelihood of some of the rows, if they are independent."""
         raise NotImplementedError
 
+    def reread(self) -> "Likelihood":
+        """Return the likelihood without anything that it has remembered of its rows."""
+        return self
+
     def can_thin(self, n_rows: int) -> bool:
         """Whether so many of the rows could stand in for all of them."""
         return False

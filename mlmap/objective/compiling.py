@@ -4,6 +4,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any
+from weakref import WeakValueDictionary
 
 import jax
 
@@ -17,21 +18,24 @@ _OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 
 
 
 class Recent:
-    """What was made for the last few hundred keys."""
+    """What was made for the last few hundred keys, and whatever else is still in use."""
 
     def __init__(self) -> None:
-        self._made: OrderedDict[Hashable, Any] = OrderedDict()
+        self._made: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+        self._kept: OrderedDict[int, Any] = OrderedDict()
         self._lock = threading.Lock()
 
     def get(self, key: Hashable, make: Callable[[], Any]) -> Any:
         """Return what was made under an equal key, or else ``make()``. None is not kept."""
-        found = self._made.get(key) or make()
+        found = self._made.get(key)
+        if found is None and (found := make()) is None:
+            return None
         with self._lock:
-            if found is not None:
-                found = self._made.setdefault(key, found)
-                self._made.move_to_end(key)
-            if len(self._made) > _CACHE_SIZE:
-                self._made.popitem(last=False)
+            found = self._made.setdefault(key, found)
+            self._kept[id(found)] = found
+            self._kept.move_to_end(id(found))
+            if len(self._kept) > _CACHE_SIZE:
+                self._kept.popitem(last=False)
         return found
 
 

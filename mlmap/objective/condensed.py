@@ -80,5 +80,8 @@ class Condensed(LinearLikelihood):
     def take(self, rows: Rows) -> "Condensed":
         return Condensed(self.rows.take(rows), self.near)
 
+    def reread(self) -> "Condensed":
+        return Condensed(self.rows, self.near)
+
     def reweighted(self, weights: Array) -> "Condensed":
         return Condensed(self.rows.reweighted(weights), self.near)

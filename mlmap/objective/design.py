@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mlmap.objective.base import Array, total
-from mlmap.objective.pieces import Codes, Dense, Ones, Piece, Rows
+from mlmap.objective.pieces import Codes, Dense, Ones, Piece, Rows, Sparse
 from mlmap.objective.workers import map_blocks, row_slices
 
 _GRAM_CELLS = 2**18  # 2 MB, which stays in cache from its copy to its product
@@ -37,6 +37,8 @@ def _cross(a: Piece, b: Piece, weights: Array) -> Array:
     """Return ``aᵀ diag(weights) b`` by the cheapest route for the two structures."""
     if isinstance(a, Ones):
         return b.rmatvec(weights[None])
+    if a is b and isinstance(a, Sparse) and a.source.nnz > 0.15 * a.n_rows * a.width:
+        a = b = Dense(a.source.toarray())
     if isinstance(b, Ones) or (isinstance(b, Dense) and not isinstance(a, Dense)):
         return _cross(b, a, weights).T
     if isinstance(a, Dense):

@@ -40,13 +40,20 @@ class Traced(NamedTuple):
 class Program:
     """``function(x, data)``, traced on the whole data and, where it can be, on parts of it.
 
-    `label` is what messages call the function.
+    `label` is what messages call the function. The data is `complete` if its parts will only ever
+    be rows of its own, and not those of another chunk or data set.
     """
 
     def __init__(
-        self, function: Callable[[Any, Any], Any], size: int, data: Dataset, label: str
+        self,
+        function: Callable[[Any, Any], Any],
+        size: int,
+        data: Dataset,
+        label: str,
+        complete: bool = False,
     ) -> None:
         self.function, self.size, self.data, self.label = function, size, data, label
+        self.complete = complete
         self.dtypes = [wide_dtype(array) for array in data.arrays]
         if any(array.ndim for array in data.arrays) and not any(
             a.ndim and len(a) for a in data.arrays
@@ -131,9 +138,13 @@ class Program:
     def part(self, rows: int) -> Traced | None:
         """Return a trace that gives one value for each of `rows` rows, if rows are independent."""
         if rows not in self._parts:
-            # The proof is about the graph, so it holds for any function with an equal one.
-            key = (self.whole.graph.key, tuple(self.by_row), rows)
-            graph = _proved.get(key, lambda: self._prove(rows)) if any(self.by_row) else None
+            if not any(self.by_row):
+                graph = None
+            elif self.complete:  # then the proof is about the graph alone, and serves any equal one
+                key = (self.whole.graph.key, tuple(self.by_row), rows)
+                graph = _proved.get(key, lambda: self._prove(rows))
+            else:
+                graph = self._prove(rows)
             self._parts[rows] = graph and Traced(graph, self.whole.constants)
         return self._parts[rows]
 

@@ -186,7 +186,8 @@ class CurveModel(Model):
             return jax.vmap(lambda lines, row: density.row([*lines, *shared], row))(lines, columns)
 
         likelihood = FunctionLikelihood(
-            Program(log_likelihood, self.layout.size, Dataset(data), LABEL), sample.weights
+            Program(log_likelihood, self.layout.size, Dataset(data), LABEL, complete=True),
+            sample.weights,
         )
         likelihood.check_indices(self.layout.start)
         return likelihood

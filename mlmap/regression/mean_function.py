@@ -29,7 +29,7 @@ class Inputs:
         n_rows: int | None = None,
     ) -> None:
         self.function, self.size, self.data = function, size, data
-        self.program = Program(function, size, self.data, LABEL)
+        self.program = Program(function, size, self.data, LABEL, complete=True)
         lengths = Counter(len(array) for array in self.data.arrays if array.ndim)
         self.n_rows = (
             self.program.n_values or n_rows or max(lengths, key=lengths.__getitem__, default=1)

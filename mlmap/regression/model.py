@@ -356,9 +356,7 @@ class Model:
         self.spec.check_unchanged()
         if self._summed() != self._checksums:
             raise ValueError("The table has changed.")
-        if isinstance(old := problem.likelihood, Condensed):  # which would not read the rows again
-            return replace(problem, likelihood=Condensed(old.rows, old.near))
-        return problem
+        return replace(problem, likelihood=problem.likelihood.reread())
 
     def _summed(self) -> list[int]:
         """Return checksums of a table that the likelihood may have copied, and so cannot watch."""

@@ -82,8 +82,14 @@ class Path:
         )
 
     def _chosen(self, slack: float) -> int:
-        if self._scores is None or np.isnan(self._scores[0]).all():
+        if self._scores is None:
             raise ValueError("The best strength needs cross-validation. Pass cv=5.")
+        if np.isnan(self._scores[0]).all():
+            raise ValueError(
+                "No strength has a maximum in every fold, so none has a score. A fold may lack "
+                "every event, or be fitted exactly. With more columns than rows, hold the noise, "
+                'as in fixed={"sigma": 1.0}. Otherwise choose the folds, with cv=.'
+            )
         mean, error = self._scores
         top = int(np.nanargmax(mean))
         return int(np.argmax(mean >= mean[top] - slack * error[top]))
@@ -194,8 +200,19 @@ def _follow(
         if outcome.verdict.failed or outcome.verdict.cause == "exact":
             return
         progress.step()
-        problem = replace(problem, start=outcome.x, warm=True)
+        problem = replace(problem, start=_restart(problem, outcome), warm=True)
         yield float(strength), posterior, outcome
+
+
+def _restart(problem: Problem, outcome: Outcome) -> Array:
+    """Return an estimate as the next start, less any part that ran to an edge and would stay."""
+    if outcome.verdict.cause != "edge":
+        return outcome.x
+    gone = np.flatnonzero(outcome.verdict.loose.any(1))
+    gone = gone if outcome.free is None else outcome.free[gone]
+    start = outcome.x.copy()
+    start[gone] = problem.layout.start[gone]
+    return start
 
 
 def _grid(model: Model, assignment: Assignment, strengths: Any) -> tuple[Array, Array]:
@@ -211,7 +228,8 @@ def _grid(model: Model, assignment: Assignment, strengths: Any) -> tuple[Array, 
     pinned = [
         (Laplace(getattr(prior, "loc", 0.0), 1e-100), entries) for prior, entries in assignment
     ]
-    start = search(with_priors(problem, pinned), Options(), Progress(False)).x
+    null = search(with_priors(problem, pinned), Options(), Progress(False))
+    start = null.x
     unit = with_priors(problem, assignment)
     if unit.lasso is not None:
         sharp = unit.lasso.strength > 0
@@ -223,7 +241,7 @@ def _grid(model: Model, assignment: Assignment, strengths: Any) -> tuple[Array, 
         pull: Any = sum(prior.curvature(start).diagonal() for prior in unit.priors)
         ratios = abs(problem.likelihood.curvature(start).diagonal()[pull > 0]) / pull[pull > 0]
         top, bottom = 1e2 * ratios.max(), 1e-5 * np.median(ratios[ratios > 0])
-    return np.geomspace(top or 1.0, bottom or 1e-4, int(strengths)), start
+    return np.geomspace(top or 1.0, bottom or 1e-4, int(strengths)), _restart(problem, null)
 
 
 def _folds(model: Model, cv: Any, seed: int) -> Array:
@@ -260,7 +278,7 @@ def _cross_validate(
         shares.append(held_out.total_weight / likelihood.total_weight)
         # The prior keeps its strength per row, as in glmnet and scikit-learn.
         grid = [strength * (1 - shares[-1]) for strength, _, _ in steps]
-        problem = replace(model.problem, likelihood=training, start=steps[0][2].x)
+        problem = replace(model.problem, likelihood=training, start=_restart(*steps[0][1:]))
         for k, (_, _, outcome) in enumerate(_follow(problem, assignment, grid, progress, False)):
             row[k] = -held_out.slope(outcome.x).value / held_out.total_weight
     mean = shares @ means

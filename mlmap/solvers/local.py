@@ -125,9 +125,11 @@ def is_quadratic(
     """
     move = signs(basis.shape[1])
     expected = move if model is None else model @ move
-    for length in lengths:
+
+    def holds(length: float) -> bool:
         probe = objective.slope(point.x + length * (basis @ move))
         change = basis.T @ (probe.gradient - point.gradient) / length
-        if (abs(change - expected) < MISMATCH * abs(move)).all():
-            return True
-    return False
+        return bool((abs(change - expected) < MISMATCH * abs(move)).all())
+
+    # Among several tries one can pass by chance, on the steep side of a plateau.
+    return holds(lengths[0]) or any(holds(length) and holds(-length) for length in lengths[1:])

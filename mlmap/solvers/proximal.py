@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import lapack
 
-from mlmap.objective.base import Array, Line, Objective, Point, Sum
+from mlmap.objective.base import Array, Line, Objective, Point, Quadratic, Sum
 from mlmap.solvers.local import EPS, blur, filled, scales, whiten
 from mlmap.solvers.progress import Progress
 from mlmap.solvers.trust_region import CLOSE
@@ -14,7 +14,7 @@ from mlmap.solvers.trust_region import CLOSE
 _MAX_STEPS = 300
 _STRIDE = 5  # of the rows whose Hessian serves for as long as it can
 _FEW = 30  # coordinates, up to which all are in the working set
-_ROUGH = 0.02  # of the first step's gain, which may be left where the set will change again
+_ROUGH = 0.05  # of the first step's gain, below which a set that will change again is left
 _JOINING = 100  # coordinates, at least, that may join the working set at once
 
 
@@ -48,31 +48,32 @@ def proximal_newton(
 
     Newton's method runs on a working set, and all coordinates are looked at only to revise it.
     """
-    if len(point.x) <= _FEW:
-        point, left = _newton(objective, lasso, point, CLOSE * unit, progress)
-        return point, left < 1e-8 * unit
-    solved = False
+    solved, value = False, np.inf
     for _ in range(_MAX_STEPS):
         active = (point.x != lasso.centre) | (lasso.strength == 0)
         pull = np.where(active, 0.0, abs(point.gradient) / np.where(active, 1.0, lasso.strength))
         entering = np.count_nonzero(pull > 1 + 1e-9)
-        if solved and not entering:
-            return point, True
+        before, value = value, point.value + lasso.value(point.x)
+        if solved and not (entering and value < before):
+            return point, bool(pull.max() < 1 + 1e-6)  # which rounding can leave
         # The strongest pulls join, with those about to, so that the set seldom needs revising.
         joining = int(min(max(_JOINING, active.sum()), np.count_nonzero(pull > 0.85)))
-        working = np.union1d(np.flatnonzero(active), np.argsort(-pull)[:joining])
+        active[np.argsort(-pull)[: joining if len(pull) > _FEW else None]] = True
+        working = np.flatnonzero(active)
         part, x = (
             Lasso(lasso.strength[working], lasso.centre[working], lasso.constant),
             point.x.copy(),
         )
         rough = entering > joining // 2 and len(working) < len(x) and not solved
-        inner = objective.restricted(x, working) if len(working) < len(x) else objective
-        start = Point(x[working], point.value, point.gradient[working])
+        inner, start = objective, point
+        if len(working) < len(x):
+            inner = objective.restricted(x, working)
+            start = Point(x[working], point.value, point.gradient[working])
         enough = 0.1 * unit if rough else CLOSE * unit
-        found, left = _newton(inner, part, start, enough, progress, _ROUGH * rough)
+        found, gain = _newton(inner, part, start, enough, progress, _ROUGH * rough)
         x[working], solved = found.x, not rough
         point = objective.slope(x) if len(working) < len(x) else found
-        if not left < (np.inf if rough else 1e-8 * unit):
+        if not gain < (np.inf if rough else 1e-8 * unit):
             break
     return point, False
 
@@ -85,12 +86,12 @@ def _newton(
     progress: Progress,
     share: float = 0.0,
 ) -> tuple[Point, float]:
-    """Take steps until the next would gain less than `enough`, or than a `share` of the first.
+    """Take steps until one gains less than `enough`, or than a `share` of the first.
 
-    Returns the last point, and the gain that is forecast to be left.
+    Returns the last point and the last gain.
     """
     costly, hessian = objective.costly_curvature, point.hessian
-    gain = before = left = np.inf
+    gain = before = np.inf
     sample = objective.thinned(_STRIDE) if costly else None
     for _ in range(_MAX_STEPS):
         # While steps shrink fast, the last Hessian is still good and saves most of the work.
@@ -109,9 +110,10 @@ def _newton(
         step = _solve_model(hessian, point.gradient, offset, lasso.strength)
         change = lasso.strength @ (abs(offset + step) - abs(offset))
         gain, before = -float(point.gradient @ step + change), gain
+        if gain < enough and before < np.inf and not share:
+            return _finished(point, hessian, lasso.centre + (offset + step)), gain
         evaluate = objective.slope if costly else objective.expand
         trial, whole = _backtrack(evaluate, lasso, point, step, gain)
-        left = gain * min(1.0, 10 * gain / before) if whole and before < np.inf else gain
         # Down a spike, the peak becomes narrower than floating point can resolve.
         if trial is None or (not whole and blur(point._replace(hessian=hessian)) > 1):
             break
@@ -119,9 +121,16 @@ def _newton(
             hessian = _updated(hessian, trial.x - point.x, trial.gradient - point.gradient)
         point, enough = trial, max(enough, share * gain)
         progress.step(point.value + lasso.value(point.x))
-        if left < enough or (not share and before / 2 < gain < 1e3 * enough):  # or it is rounding
+        if gain < enough or (not share and before / 2 < gain < 1e3 * enough):  # or it is rounding
             break
-    return point, left
+    return point, gain
+
+
+def _finished(point: Point, hessian: Array, x: Array) -> Point:
+    """Return the model's forecast at `x`, unless that is a leap along a plateau."""
+    if (abs(x - point.x) > 1e-3 * (1 + abs(x))).any():
+        return point
+    return Quadratic(point._replace(hessian=hessian)).slope(x)._replace(hessian=point.hessian)
 
 
 def _updated(hessian: Array, move: Array, change: Array) -> Array:
@@ -142,7 +151,7 @@ def _backtrack(
         share = 0.5**halvings
         trial = evaluate(lasso.centre + (point.x - lasso.centre + share * step))
         target = value - 1e-4 * share * gain + 1e3 * EPS * abs(value)
-        if trial._replace(hessian=None).finite and trial.value + lasso.value(trial.x) <= target:
+        if trial.finite and trial.value + lasso.value(trial.x) <= target:
             return trial, not halvings
     return None, False
 
