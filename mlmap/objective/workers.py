@@ -35,6 +35,9 @@ def thread_count() -> int:
 
 @cache
 def _pool() -> ThreadPoolExecutor:
+    # Until it has freed an array this large, glibc hands each block's temporaries back to the
+    # system, and every pass then spends up to half its time on page faults.
+    np.empty(2**24, np.uint8)
     return ThreadPoolExecutor(thread_count(), "mlmap", lambda: setattr(_state, "worker", True))
 
 
