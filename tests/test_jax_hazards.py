@@ -115,6 +115,21 @@ def test_a_changed_closure_is_seen(way):
     assert_allclose([fitted(1.0), fitted(2.0)], [1, 2])
 
 
+def test_a_changed_rule_for_a_familys_second_parameter_is_seen():
+    def fitted(value):
+        @jax.custom_jvp
+        def flat(m):
+            return 0 * m
+
+        flat.defjvps(lambda tangent, _, m: tangent * (value - m))
+        family = mlmap.Family(
+            lambda y, a, b: flat(b) - (y - a) ** 2, links={"a": "identity", "b": "identity"}
+        )
+        return mlmap.regress("y ~ 1", {"y": [0.0, 1.0, 2.0]}, family).params["b"]
+
+    assert_allclose([fitted(1.01), fitted(1.02)], [1.01, 1.02])
+
+
 def test_an_edit_in_place_is_seen_by_the_next_fit_and_never_spoils_the_last():
     captured, data = Y.copy(), Y.copy()
 

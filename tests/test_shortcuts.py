@@ -1,5 +1,7 @@
 """Large regressions take shortcuts through their rows, which must change no answer."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -153,6 +155,26 @@ def test_a_remembered_proof_takes_the_new_closure(random):
     for shift in (np.array([1.0, 2.0]), np.array([5.0, 7.0])):
         fit = mlmap.fit(lambda a, y, s=shift: -((y[:, None] + s - a) ** 2).sum(1), 0.0, y)
         assert_allclose(fit.params, y.mean() + shift.mean())
+
+
+@pytest.mark.parametrize(
+    "shrunk",
+    [
+        lambda a, y: jnp.full((), 0.99) ** len(y) * a,
+        lambda a, y: jax.lax.scan(lambda a, _: (0.99 * a, None), a, length=len(y))[0],
+    ],
+    ids=["a power", "a loop"],
+)
+def test_a_function_of_its_own_length_gets_the_data_whole(shrunk, random):
+    y = random.normal(1.0, size=50)
+    fit = mlmap.fit(lambda a, y: -((y - shrunk(a, y)) ** 2), 0.0, y)
+    assert_allclose(fit.params, y.mean() / 0.99**50)
+
+
+def test_padding_that_shifts_the_rows_gets_the_data_whole(random):
+    y = random.normal(size=20_000)
+    fit = mlmap.fit(lambda a, y: -((y - a * jax.lax.pad(y, 0.0, [(1, -1, 0)])) ** 2), 0.0, y)
+    assert_allclose(fit.params, y[1:] @ y[:-1] / (y[:-1] @ y[:-1]))
 
 
 def test_a_remembered_proof_does_not_vouch_for_a_stream():

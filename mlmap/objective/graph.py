@@ -63,6 +63,7 @@ class Graph:
     captured: list[int] = field(default_factory=list)
     arguments: list[int] = field(default_factory=list)
     outputs: list[int] = field(default_factory=list)
+    n_free: int = 1  # how many arguments, from the first, it will be differentiated in
 
     def __call__(
         self, constants: Sequence[Any], arguments: Sequence[Any], rules: Rules | None = None
@@ -118,7 +119,7 @@ class Graph:
         inputs = self.captured + [i for i, read in zip(self.arguments, self.read) if read]
         return (
             tuple((op.primitive, _frozen_params(op), op.inputs, op.outputs) for op in self.ops),
-            tuple((i, _frozen(np.asarray(value))) for i, value in self.literals.items()),
+            tuple((i, frozen(np.asarray(value))) for i, value in self.literals.items()),
             tuple((i, self.avals[i]) for i in inputs),
             (len(self.arguments), *self.outputs),
         )
@@ -126,14 +127,15 @@ class Graph:
     def _gradient_key(self) -> Hashable:
         # A custom derivative rule is invisible until it is applied, so apply it and look.
         def scalar(x: Any, constants: Any, rest: Any) -> Any:
-            return jnp.sum(self(constants, [x, *rest])[0])
+            return jnp.sum(self(constants, [*x, *rest])[0])
 
-        x, *rest = (self.avals[i] for i in self.arguments)
+        avals = [self.avals[i] for i in self.arguments]
+        x, rest = avals[: self.n_free], avals[self.n_free :]
         with differentiating, jax.enable_x64(True):
             jaxpr = jax.make_jaxpr(jax.grad(scalar))(
                 x, [self.avals[i] for i in self.captured], rest
             )
-        return _frozen(jaxpr)
+        return frozen(jaxpr)
 
 
 class _Key:
@@ -229,18 +231,19 @@ def _has_user_rule(op: Op) -> bool:
 def _frozen_params(op: Op) -> Hashable:
     if op.name in ("custom_jvp_call", "custom_vjp_call"):  # the rules are new objects each time
         body = op.params["call_jaxpr"]
-        return getattr(body, "jaxpr", body).debug_info.func_src_info, _frozen(body)
-    return tuple((name, _frozen(value)) for name, value in op.params.items())
+        return getattr(body, "jaxpr", body).debug_info.func_src_info, frozen(body)
+    return tuple((name, frozen(value)) for name, value in op.params.items())
 
 
-def _frozen(value: Any) -> Hashable:
+def frozen(value: Any) -> Hashable:
+    """Return a key that is equal only for equal jaxprs, arrays or sequences of them."""
     if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
         graph, constants = flatten(value)
-        return graph._structure(), _frozen(constants)
+        return graph._structure(), frozen(constants)
     if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
-        return _frozen(jax.random.key_data(value))
+        return frozen(jax.random.key_data(value))
     if isinstance(value, np.ndarray | jax.Array):
         return value.shape, value.dtype, hashlib.blake2b(np.asarray(value).tobytes()).digest()
     if isinstance(value, tuple | list):
-        return tuple(map(_frozen, value))
+        return tuple(map(frozen, value))
     return value if isinstance(value, Hashable) else object()

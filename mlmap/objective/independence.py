@@ -6,11 +6,12 @@ Anything unfamiliar counts as mixing, which costs speed and never correctness.
 """
 
 import math
+from collections.abc import Hashable
 from dataclasses import replace
 
 import numpy as np
 
-from mlmap.objective.graph import Graph, Op, flatten
+from mlmap.objective.graph import Graph, Op, flatten, frozen
 
 ELEMENTWISE = frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e
@@ -24,9 +25,10 @@ ELEMENTWISE = frozenset(
 _STRUCTURAL = frozenset(
     """argmax argmin broadcast_in_dim concatenate device_put dot_general dynamic_slice reduce_and
     reduce_max reduce_min reduce_or reduce_prod reduce_sum slice split squeeze stack transpose
-    unstack cond custom_jvp_call custom_vjp_call checkpoint while""".split()  # noqa: SIM905
+    unstack cond custom_jvp_call custom_vjp_call checkpoint scan while""".split()  # noqa: SIM905
 )
 _ALONG = {"cumsum", "cumprod", "cumlogsumexp", "cummax", "cummin", "sort", "iota"}
+_SHAPES = {"shape", "new_sizes", "limit_indices", "slice_sizes", "sizes"}  # settings of operations
 
 
 class _Mixed(Exception):
@@ -63,6 +65,7 @@ def _follow(
     ops: list[Op] = []
     summed: set[int] = set()
     for twin, op in zip(whole.ops, part.ops):
+        _require(_settings(op) == _settings(twin))  # as when it takes a power of len(y)
         if summed.intersection(op.inputs):
             _require(_is_linear(op, [i in summed for i in op.inputs], part))
             summed.update(op.outputs)
@@ -73,7 +76,7 @@ def _follow(
         else:
             if any(axes[i] is not None for i in op.inputs + op.outputs):
                 _require(all(axes[i] is not None for i in op.outputs))
-                _require(_keeps_rows_apart(op, twin, axes, part))
+                _require(_keeps_rows_apart(op, axes, part))
             for bodies in zip(twin.bodies(), op.bodies()):
                 _require(not _follow(flatten(bodies[0])[0], flatten(bodies[1])[0], sizes)[2])
         ops.append(op)
@@ -83,6 +86,13 @@ def _follow(
 def _require(condition: bool) -> None:
     if not condition:
         raise _Mixed
+
+
+def _settings(op: Op) -> Hashable:
+    """Return what decides an operation's result, besides its inputs, shapes and nested graphs."""
+    if list(op.bodies()):
+        return op.params.get("length")
+    return frozen([value for name, value in op.params.items() if name not in _SHAPES])
 
 
 def _row_axis(whole: tuple[int, ...], part: tuple[int, ...], sizes: tuple[int, int]) -> int | None:
@@ -112,14 +122,14 @@ def _is_linear(op: Op, summed: list[bool], graph: Graph) -> bool:
     return summed in patterns.get(op.name, []) and _is_scalar(op, graph) and not rounds
 
 
-def _keeps_rows_apart(op: Op, twin: Op, axes: list[int | None], graph: Graph) -> bool:
+def _keeps_rows_apart(op: Op, axes: list[int | None], graph: Graph) -> bool:
     if op.name in ELEMENTWISE or op.name in _STRUCTURAL:
         return True
     out = axes[op.outputs[0]]
     if op.name in _ALONG:
         return bool(op.params.get("axis", op.params.get("dimension")) != out)
-    if op.name == "scan":
-        return bool(op.params["length"] == twin.params["length"])
+    if op.name == "pad":
+        return not any(op.params["padding_config"][out])
     source = axes[op.inputs[0]] if op.inputs else None
     if op.name == "gather":
         return source not in op.params["dimension_numbers"].start_index_map

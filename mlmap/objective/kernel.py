@@ -3,6 +3,7 @@
 import copy
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -47,7 +48,8 @@ class RowDensity:
             )
 
         scalars = [jax.ShapeDtypeStruct((), np.float64)] * (self.n_slots + n_columns)
-        self.graph, self.constants = trace(flat, *scalars)
+        graph, self.constants = trace(flat, *scalars)
+        self.graph = replace(graph, n_free=self.n_slots)
         self.sites = kinks.kink_sites(self.graph, self.n_slots)
         self.widths: Array | None = None
         self.chunk = _CHUNK if self.graph.largest <= 32 else _CHUNK // 8  # a sum inside each row
