@@ -20,6 +20,7 @@ from mlmap.objective.data import (
     require_same_index,
 )
 from mlmap.objective.function import FunctionLikelihood
+from mlmap.objective.lifted import lifted
 from mlmap.objective.parameters import Layout
 from mlmap.objective.pooled import PooledLikelihood
 from mlmap.objective.program import Program
@@ -37,8 +38,8 @@ class UserRows(NamedTuple):
     def of(
         cls, function: Any, layout: Layout, data: Any, weights: Any, device: Any, complete: bool
     ) -> "UserRows":
-        likelihood = likelihood_of(function, layout, data, weights, complete)
-        return cls(on_device(likelihood, device), data)
+        likelihood = on_device(likelihood_of(function, layout, data, weights, complete), device)
+        return cls(lifted(likelihood) if complete else likelihood, data)
 
     def column(self, given: Any, argument: str) -> Any:
         """Return one value for each row of the likelihood, from a column's name or an array."""

@@ -1,0 +1,139 @@
+"""A function with its matrix products lifted out has the derivatives of the whole."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.scipy import special, stats
+from numpy.testing import assert_allclose
+
+import mlmap
+from mlmap.objective import lifted as lifting
+from mlmap.objective.parameters import Layout
+from mlmap.reading import likelihood_of
+
+N = 70
+
+
+@pytest.fixture(autouse=True)
+def any_size_is_worth_lifting(monkeypatch):
+    monkeypatch.setattr(lifting, "_WORTH_LIFTING", 0)
+
+
+@pytest.fixture
+def data(random):
+    return {
+        "X": random.normal(size=(N, 4)),
+        "Z": np.asfortranarray(random.normal(size=(N, 2)), np.float32),
+        "y": random.normal(size=N),
+        "k": random.integers(3, size=N),
+        "seen": random.random(N) < 0.7,
+        "df": 5.0,
+        "stamp": 2**60 + np.arange(N),
+    }
+
+
+def line(w, d):
+    return d["X"] @ w[:4]
+
+
+def softmax(w, d):
+    scores = jnp.pad(d["X"] @ w.reshape(2, 4).T, ((0, 0), (1, 0)))
+    return (jax.nn.log_softmax(scores) * (d["k"][:, None] == jnp.arange(3))).sum(1)
+
+
+def censored(w, d):
+    z = (d["y"] - line(w, d)) * jnp.exp(w[4])
+    return jnp.where(d["seen"], w[4] - z**2 / 2, special.log_ndtr(-z))
+
+
+@jax.custom_vjp
+def once(x):
+    return jnp.cosh(x)
+
+
+once.defvjp(lambda x: (once(x), x), lambda x, g: (g * jnp.sinh(x),))
+
+LIFTED = {
+    "a scale": lambda w, d: stats.t.logpdf(d["y"], d["df"], line(w, d) + w[4], jnp.exp(w[5])),
+    "two matrices": lambda w, d: stats.norm.logpdf(d["y"], line(w, d), jnp.exp(d["Z"] @ w[6:])),
+    "counts": lambda w, d: stats.poisson.logpmf(d["k"], jnp.exp(w[::2] @ d["X"].T)),
+    "values used twice": lambda w, d: -jnp.cosh(line(w, d) * w[0] + d["Z"] @ w[2:4]),
+    "a total": lambda w, d: -jnp.logaddexp(0.0, line(w, d)).sum(),
+    "the product alone": line,
+    "several predictors": softmax,
+    "truth values": censored,
+}
+LEFT = {
+    "a lag": lambda w, d: -(jnp.cumsum(line(w, d)) ** 2),
+    "transformed weights": lambda w, d: -((d["y"] - line(jnp.exp(w), d)) ** 2),
+    "a matrix read twice": lambda w, d: -((line(w, d) - d["X"][:, 0]) ** 2),
+    "integers past 2**53": lambda w, d: -((line(w, d) - d["stamp"] % 3) ** 2),
+    "no second derivative": lambda w, d: special.gammainc(jnp.exp(line(w, d)), 1.0),
+    "its own length": lambda w, d: -(line(w, d) ** (2 if len(d["y"]) > 1 else 4)),
+}
+
+
+def pair(function, data, weights=None):
+    whole = likelihood_of(function, Layout.of(np.zeros(8)), data, weights, True)
+    return lifting.lifted(whole), whole
+
+
+@pytest.mark.parametrize("name", LIFTED)
+def test_derivatives_are_those_of_the_whole(name, data, random):
+    x, directions, index = random.normal(size=8) / 3, random.normal(size=(8, 2)), [5, 0, 2]
+    lifted, whole = pair(LIFTED[name], data)
+    assert isinstance(lifted, lifting.Lifted)
+    expected, curvature = whole.expand(x), lifted.curvature(x)
+    for found, wanted in zip(lifted.expand(x), expected):
+        assert_allclose(found, wanted, rtol=1e-11, atol=1e-11)
+    assert_allclose(lifted.slope(x).gradient, expected.gradient, atol=1e-11)
+    assert_allclose(curvature.times(directions), expected.hessian @ directions, atol=1e-10)
+    assert_allclose(curvature.block(np.array(index)), expected.hessian[index][:, index], atol=1e-10)
+
+
+@pytest.mark.parametrize("name", LEFT)
+def test_any_other_function_is_left_whole(name, data):
+    lifted, whole = pair(LEFT[name], data)
+    assert lifted is whole
+
+
+def test_rows_without_weight_may_hold_anything(data, random):
+    weights, x = random.integers(3, size=N), random.normal(size=8) / 3
+    repeated = {k: np.repeat(v, weights, 0) if np.ndim(v) else v for k, v in data.items()}
+    data["X"][weights == 0] = np.nan
+    lifted, whole = pair(censored, data, weights)[0], pair(censored, repeated)[1]
+    for found, wanted in zip(lifted.expand(x), whole.expand(x)):
+        assert_allclose(found, wanted, rtol=1e-11, atol=1e-11)
+
+
+def test_a_changed_constant_is_seen(data):
+    for df in (3.0, 30.0):
+        lifted = pair(LIFTED["a scale"], data | {"df": df})[0]
+        with jax.enable_x64(True):
+            expected = -stats.t.logpdf(data["y"], df).sum()
+        assert_allclose(lifted.slope(np.zeros(8)).value, expected, rtol=1e-13)
+
+
+def test_a_rule_for_the_gradient_alone_is_fitted(data):
+    by_rule = mlmap.fit(lambda w, d: -once(d["y"] - line(w, d)), np.zeros(4), data)
+    plain = mlmap.fit(lambda w, d: -jnp.cosh(d["y"] - line(w, d)), np.zeros(4), data)
+    assert_allclose(by_rule.params, plain.params, atol=1e-8)
+    assert_allclose(by_rule.stderr(), plain.stderr(), rtol=1e-6)
+
+
+def test_a_fit_is_least_squares_with_its_sandwich(data):
+    X, y = data["X"], data["y"]
+    fit = mlmap.fit(lambda w, d: stats.norm.logpdf(d["y"], line(w, d)), np.zeros(4), data)
+    inverse = np.linalg.inv(X.T @ X)
+    coef = inverse @ X.T @ y
+    scores = X * (y - X @ coef)[:, None]
+    assert_allclose(fit.params, coef, rtol=1e-10)
+    assert_allclose(fit.cov(), inverse, rtol=1e-10)
+    assert_allclose(fit.cov(kind="HC0"), inverse @ scores.T @ scores @ inverse, rtol=1e-8)
+
+
+def test_a_kinked_fit_is_the_laplace_regression(data):
+    fit = mlmap.fit(lambda w, d: -abs(d["y"] - line(w, d)), np.zeros(4), data)
+    expected = mlmap.regress(data["X"], data["y"], "laplace", intercept=False)
+    assert_allclose(fit.params, expected.coef, atol=1e-7)
