@@ -48,10 +48,17 @@ class Condensed(LinearLikelihood):
 
     def _products(self, block: LinearLikelihood) -> Array:
         """Return the weighted cross-products of a block's columns and its residuals."""
-        design = block.predictors[0].design.loaded()
-        residuals = block.columns[0] - block._predict([design], self.near)[0]
-        weights = np.ones(block.n_rows) if block.weights is None else block.weights
-        whole = Design([*design.pieces, Dense(residuals[:, None])], block.n_rows)
+        (design, _, offset), y, n = block.predictors[0], block.columns[0], block.n_rows
+        weights, fit = (
+            np.ones(n) if block.weights is None else block.weights,
+            self.near[self.parts[0]],
+        )
+        y = y if offset is None else y - offset
+        products = Design([*design.pieces, Dense(y[:, None])], n).symmetric(weights, fit)
+        if products is not None:  # which has read each row once
+            return products
+        design = design.loaded()
+        whole = Design([*design.pieces, Dense((y - design.matvec(fit[None])).T)], n)
         return whole.cross(whole, weights)
 
     def slope(self, x: Array) -> Point:

@@ -13,7 +13,7 @@ _GRAM_CELLS = 2**18  # 2 MB, which stays in cache from its copy to its product
 _NARROW = 16  # columns, below which a general product beats a symmetric one
 
 
-def _gram(design: "Design", weights: Array, even: bool) -> Array:
+def _gram(design: "Design", weights: Array, even: bool, fit: Array | None) -> Array:
     """Return ``Aᵀ diag(weights) A`` for a design of dense pieces, and no negative weight.
 
     As a product of a matrix with itself, this takes BLAS half the work.
@@ -29,6 +29,8 @@ def _gram(design: "Design", weights: Array, even: bool) -> Array:
         factor = None if even else np.sqrt(weights[rows])[:, None]
         for piece, columns in zip(pieces, design.parts):
             piece.write(rows, factor, matrix[:, columns])
+        if fit is not None:
+            matrix[:, -1] = np.dot(matrix, np.append(-fit, 1.0))
         gram += np.dot(matrix.T, matrix)
     return gram * weights[0] if even else gram
 
@@ -113,14 +115,17 @@ class Design:
             products[:, part] = piece.rmatvec(residuals)
         return products
 
-    def symmetric(self, weights: Array) -> Array | None:
-        """Return `cross` with itself, if its pieces are dense and the weights have one sign."""
+    def symmetric(self, weights: Array, fit: Array | None = None) -> Array | None:
+        """Return `cross` with itself, if its pieces are dense and the weights have one sign.
+
+        With `fit`, the last column is its residual from the others at these coefficients.
+        """
         if not self.width or not all(isinstance(piece, Ones | Dense) for piece in self.pieces):
             return None
         low, high = weights.min(), weights.max()
         if low >= 0:
-            return _gram(self, weights, low == high)
-        return -_gram(self, -weights, low == high) if high <= 0 else None
+            return _gram(self, weights, low == high, fit)
+        return -_gram(self, -weights, low == high, fit) if high <= 0 else None
 
     def cross(self, other: "Design", weights: Array) -> Array:
         """Return ``selfᵀ diag(weights) other``."""
