@@ -14,9 +14,11 @@ from scipy import sparse
 
 from mlmap.objective.base import Array
 from mlmap.objective.devices import rows_of
+from mlmap.objective.workers import map_blocks, row_slices, thread_count
 
 Rows = slice | Array
 _NARROW = 256  # columns
+_WORTH_THREADS = 2**18  # cells
 
 
 class Piece(ABC):
@@ -179,10 +181,19 @@ class Dense(Piece):
 
     def select(self, columns: Array) -> Piece:
         shift = None if self.shift is None else self.shift[columns]
-        source = np.asarray(self.source)
-        return Dense(
-            source[:, columns] if self.by_column else source.take(columns, 1), shift, self.far
-        )
+        source, by_column = np.asarray(self.source), self.by_column
+        chosen = np.empty((self.n_rows, len(columns)), source.dtype, "F" if by_column else "C")
+
+        def fill(rows: slice) -> None:
+            if by_column:
+                for k, column in enumerate(columns):
+                    chosen[rows, k] = source[rows, column]
+            else:
+                source[rows].take(columns, 1, chosen[rows], "clip")
+
+        shares = thread_count() if chosen.size > _WORTH_THREADS else 1
+        map_blocks(fill, row_slices(self.n_rows, self.n_rows // shares + 1))
+        return Dense(chosen, shift, self.far)
 
 
 def product_of(a: Array, b: Array) -> Array:

@@ -64,7 +64,7 @@ def proximal_newton(
             Lasso(lasso.strength[working], lasso.centre[working], lasso.constant),
             point.x.copy(),
         )
-        rough = entering > joining // 2 and len(working) < len(x) and not solved
+        rough = entering > joining and len(working) < len(x) and not solved
         inner, start = objective, point
         if len(working) < len(x):
             inner = objective.restricted(x, working)
