@@ -11,9 +11,9 @@ import numpy as np
 from mlmap.errors import FitError, warn
 from mlmap.inference.problem import Options, Problem
 from mlmap.inference.result import Fit
-from mlmap.inference.search import Outcome, search
+from mlmap.inference.search import search
 from mlmap.inference.solved import Solved
-from mlmap.inference.verdict import FAILURES
+from mlmap.inference.verdict import FAILURES, Outcome
 from mlmap.objective.base import Array, Likelihood
 from mlmap.objective.function import FunctionLikelihood
 from mlmap.objective.parameters import Layout

@@ -385,3 +385,42 @@ def test_rounding_never_passes_an_infinite_theta_for_a_maximum(prior):
         y = random.binomial(8, 0.5, 80)  # half the variance of Poisson counts
         with pytest.warns(mlmap.FitWarning, match="theta"):
             assert mlmap.regress(X, y, "negative_binomial", prior=prior).status == "boundary"
+
+
+@pytest.mark.parametrize(
+    "prior", [None, mlmap.priors.Normal(scale=1.0), mlmap.priors.Laplace(scale=1.0)]
+)
+@pytest.mark.parametrize("slopes", [[1.0, 2.0], [0.0, 0.0]])
+def test_an_exact_fit_on_kinks_is_a_boundary(prior, slopes, random):
+    X = random.normal(size=(20, 2))
+    fit = warned("every row exactly", mlmap.regress, X, 1 + X @ slopes, "laplace", prior=prior)
+    assert (fit.status, fit.flagged) == ("boundary", ["sigma"])
+    assert_allclose(fit.coef, [1, *slopes], atol=1e-9)
+
+
+def test_an_exact_fit_on_hand_written_kinks_is_a_boundary(random):
+    X = random.normal(size=(20, 2))
+
+    def log_likelihood(p, X):
+        return stats.laplace.logpdf(X[:, 0] - 2 * X[:, 1], X @ p["w"], p["scale"])
+
+    init = {"w": np.zeros(2), "scale": positive(1.0)}
+    fit = warned("every row exactly", mlmap.fit, log_likelihood, init, X)
+    assert fit.flagged == ["scale"]
+    assert_allclose(fit.params["w"], [1, -2], atol=1e-9)
+
+
+def test_tiny_noise_on_kinks_is_not_an_exact_fit(random):
+    X = random.normal(size=(20, 2))
+    y = 1 + X @ [1, 2] + 1e-7 * random.laplace(size=20)
+    fit = mlmap.regress(X, y, "laplace", prior=mlmap.priors.Laplace(scale=1.0))
+    assert_allclose(fit.params["sigma"], abs(y - fit.predict(X)).mean(), rtol=1e-3)
+
+
+def test_a_lasso_on_kinks_is_never_taken_for_a_boundary():
+    for seed in range(150):
+        random = np.random.default_rng(seed)
+        X = random.normal(size=(15, 10))
+        y = 2 * X[:, 0] + random.normal(size=15)
+        prior = mlmap.priors.Laplace(scale=0.5)
+        assert mlmap.regress(X, y, "laplace", prior=prior, fixed={"sigma": 1.0}).converged

@@ -200,7 +200,8 @@ def spike_coordinates(objective: Objective, point: Point, origin: Array, unit: f
     """Return the coordinates that carried the objective down a spike.
 
     Put back at its start, such a coordinate costs in proportion to the distance, or less. One
-    that is merely pinned tight by the spike costs the square.
+    that is merely pinned tight by the spike costs the square or, at a kink, far more than all that
+    the journey gained.
     """
     journey = point.x - origin
     moved = abs(journey) > np.maximum(1e-6 * (abs(point.x) + abs(origin)), 1e-9)
@@ -210,6 +211,8 @@ def spike_coordinates(objective: Objective, point: Point, origin: Array, unit: f
         x[i] = origin[i] + (1 - share) * journey[i]
         return objective.slope(x).value - point.value
 
+    most = 1e3 * abs(objective.slope(origin).value - point.value)
     return np.array(
-        [i for i in np.flatnonzero(moved) if 5 * unit < rise(i, 1) < 3 * rise(i, 0.5)], int
+        [i for i in np.flatnonzero(moved) if 5 * unit < rise(i, 1) < min(3 * rise(i, 0.5), most)],
+        int,
     )

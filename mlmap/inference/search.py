@@ -1,16 +1,16 @@
 """Solve a problem and judge the answer, trying again for as long as the verdict gives cause."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
+from mlmap.inference.kinked import by_proximal, by_rounding
 from mlmap.inference.problem import Options, Problem
-from mlmap.inference.verdict import Verdict, judge
-from mlmap.objective.base import Array, Held, Objective, Point
+from mlmap.inference.verdict import Outcome, Verdict, judge
+from mlmap.objective.base import Objective, Point
 from mlmap.objective.workers import serial_blas
 from mlmap.randomness import generator
-from mlmap.solvers.local import Manner, Solution, filled, scales, signs, whiten
+from mlmap.solvers.local import Manner, Solution, filled, scales, whiten
 from mlmap.solvers.progress import Progress
 from mlmap.solvers.proximal import first_point, proximal_newton
 from mlmap.solvers.quasi_newton import quasi_newton
@@ -31,18 +31,6 @@ _RETRIES = (
 )
 _LONG_PATH = 20  # steps
 _PATIENCE = 6000  # steps, after which there are no more retries
-
-
-class Outcome(NamedTuple):
-    """A point with its verdict."""
-
-    x: Array
-    value: float  # the negative log-posterior
-    verdict: Verdict
-    witness: Point  # the smooth objective, evaluated at or beside `x`
-    peak: Array
-    free: Array | None = None  # the coordinates that the verdict is about, if not all
-    kinked: bool = False  # whether the optimum is on a kink, where curvature means nothing
 
 
 def search(problem: Problem, options: Options, progress: Progress) -> Outcome:
@@ -137,14 +125,14 @@ def _from_one_start(problem: Problem, options: Options, progress: Progress) -> O
     if options.solver is not None:
         return _by_optimiser(problem, options, progress)
     if problem.lasso is not None:
-        return _by_proximal(problem, progress)
+        return by_proximal(problem, progress)
     start = problem.start
-    best = _by_rounding(problem, start, np.zeros(len(start)), progress) if problem.kinked else None
+    best = by_rounding(problem, start, np.zeros(len(start)), progress) if problem.kinked else None
     best = best or _by_newton(
         problem, progress, Manner.BOLD if problem.nearly_convex else Manner.CAUTIOUS
     )
     if best.verdict.cause in _STUCK and not problem.kinked:
-        rounded = _by_rounding(problem, best.x, best.peak, progress)
+        rounded = by_rounding(problem, best.x, best.peak, progress)
         best = (
             rounded
             if rounded and rounded.value < best.value + 1e-7 * (1 + abs(best.value))
@@ -214,64 +202,6 @@ def _by_newton(problem: Problem, progress: Progress, manner: Manner) -> Outcome:
         else:
             break
     return Outcome(point.x, point.value, verdict, solution.witness or point, peak)
-
-
-def _by_rounding(problem: Problem, x: Array, peak: Array, progress: Progress) -> Outcome | None:
-    """Follow the optimum of the objective with rounded kinks as they sharpen, if it has any."""
-    away = x + signs(len(x)) * np.minimum(1 / filled(peak, x), 1 + abs(x)) * peak.any()
-    rounded = problem.objective.smoothed([x, problem.start, away])
-    if rounded is None:
-        return None
-    trend = np.zeros(len(x))
-    for digits in range(1, 12):
-        objective = rounded(10.0**-digits)
-        # By then moves are tiny, and cross few kinks.
-        near = objective.focused(x) if digits > 4 and objective.size <= WIDE else objective
-        # The optimum moves in proportion to the width, which gives an excellent start.
-        guess = x + trend / 10
-        guess = guess if near.slope(guess).value <= near.slope(x).value else x
-        try:
-            solution, unit = minimise(near, guess, progress, Manner.BOLD, warm=digits > 1)
-            if near is not objective and not _agrees(objective, solution.point):
-                solution, unit = minimise(objective, x, progress, Manner.BOLD, warm=True)
-        except NotFinite:
-            return None
-        x, trend = solution.point.x, (solution.point.x - x) * (digits > 1)
-        if digits == 4:  # sharp enough to have the optimum's shape, round enough to probe
-            verdict = judge(problem, objective, solution, unit)
-            if verdict.status == "not_converged":
-                return None
-    sharp, round_ = (o.curvature(x).diagonal() for o in (problem.objective, objective))
-    on_kink = bool((abs(round_) > 1e3 * abs(sharp)).any())  # else the curvature stands as it is
-    point = problem.objective.slope(x)
-    return Outcome(x, point.value, verdict, point, solution.peak, kinked=on_kink)
-
-
-def _agrees(objective: Objective, point: Point) -> bool:
-    """Whether a stand-in's value at `point` is the objective's own."""
-    return bool(np.isclose(objective.slope(point.x).value, point.value, 1e-13, 1e-8))
-
-
-def _by_proximal(problem: Problem, progress: Progress) -> Outcome:
-    lasso, objective = problem.lasso, problem.objective
-    assert lasso is not None
-    point = started(first_point(objective, problem.start))
-    unit, kinked, optimal = unit_of(point), False, False
-    if not problem.kinked:
-        point, optimal = proximal_newton(objective, lasso, point, unit, progress)
-    rounded = None if optimal else objective.smoothed([point.x, problem.start])
-    for digits in range(1, 9) if rounded else ():  # the likelihood has kinks of its own
-        objective, kinked = rounded(10.0**-digits), True  # type: ignore[misc]
-        point, optimal = proximal_newton(objective, lasso, objective.slope(point.x), unit, progress)
-    free, active = lasso.active(objective, point.x)
-    inner = (active.expand if active.size <= WIDE else active.slope)(point.x[free])
-    peak = np.zeros(active.size) if inner.hessian is None else scales(inner.hessian)
-    verdict = judge(problem, active, Solution(inner, peak), unit, Held(objective, point.x, free))
-    if not optimal and verdict.status == "converged":
-        verdict = Verdict("stalled")
-    witness = problem.objective.slope(point.x) if kinked else point
-    value = witness.value + lasso.value(point.x)
-    return Outcome(point.x, value, verdict, witness, peak, free, kinked)
 
 
 def _by_optimiser(problem: Problem, options: Options, progress: Progress) -> Outcome:

@@ -12,7 +12,7 @@ from mlmap.inference import geometry, messages, wald
 from mlmap.inference.problem import Problem
 from mlmap.inference.record import Errors, Record, inestimable
 from mlmap.inference.sandwich import by_cluster, by_row, square_root
-from mlmap.inference.search import Outcome
+from mlmap.inference.verdict import Outcome
 from mlmap.objective.base import Array, Objective, require_dense
 from mlmap.objective.team import Team
 from mlmap.objective.workers import serial_blas

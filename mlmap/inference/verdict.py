@@ -1,7 +1,7 @@
 """One verdict on any stopping point: is it a maximum, and if not, what is wrong."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -55,6 +55,18 @@ class Verdict:
         return self.status in FAILURES
 
 
+class Outcome(NamedTuple):
+    """A point with its verdict."""
+
+    x: Array
+    value: float  # the negative log-posterior
+    verdict: Verdict
+    witness: Point  # the smooth objective, evaluated at or beside `x`
+    peak: Array
+    free: Array | None = None  # the coordinates that the verdict is about, if not all
+    kinked: bool = False  # whether the optimum is on a kink, where curvature means nothing
+
+
 def judge(
     problem: Problem,
     objective: Objective,
@@ -79,6 +91,17 @@ def judge(
         if objective.size > _MAX_DIAGNOSIS:
             return case.stalled(point) if found is False else case.stationary(point, found)
     return case.dense(objective.expand(point.x) if point.hessian is None else point)
+
+
+def judge_collapse(
+    problem: Problem,
+    objective: Objective,
+    solution: Solution,
+    unit: float,
+    part: Held | None = None,
+) -> Verdict:
+    """Diagnose a point that only the rounding of its kinks keeps from falling without limit."""
+    return _Case(problem, objective, solution.peak, unit, part).spike(solution.point, True)
 
 
 class _Case:
@@ -155,7 +178,7 @@ class _Case:
             blurred or max(self.peak.max(), -point.value) > DIVERGED or self.far_gone(point).any()
         )
 
-    def spike(self, point: Point) -> Verdict:
+    def spike(self, point: Point, sharp: bool = False) -> Verdict:
         """Diagnose a likelihood that grows without limit: in every row, or only in some."""
         if max(abs(point.x).max(), -point.value) > DIVERGED:
             return Verdict("spike", axes=np.flatnonzero(abs(point.x) > 1e-3 * abs(point.x).max()))
@@ -163,7 +186,7 @@ class _Case:
         onward = point.x.copy()
         onward[axes] += 0.05 * (point.x - self.origin)[axes]
         blocked = np.inf > self.objective.slope(onward).value > point.value + self.unit
-        sharp = blur(point) > _BLURRED or self.far_gone(point)[axes].any()
+        sharp = sharp or blur(point) > _BLURRED or bool(self.far_gone(point)[axes].any())
         if not len(axes) or (blocked and not sharp):
             return self.stalled(point)
         backed = point.x.copy()

@@ -109,11 +109,13 @@ class LinearLikelihood(Likelihood):
 
     def _forward(self, designs: list[Design], vectors: Array) -> list[Array]:
         """Return each group's slots for each row of `vectors`, as (vectors, count, rows)."""
-        return [
-            design.matvec(vectors[:, part].reshape(len(vectors) * count, design.width)).reshape(
-                len(vectors), count, -1
-            )
+        products = (
+            design.matvec(vectors[:, part].reshape(len(vectors) * count, design.width))
             for design, (_, count, _), part in zip(designs, self.groups, self.parts)
+        )
+        return [
+            product.reshape(len(vectors), group.count, product.shape[-1])
+            for product, group in zip(products, self.groups)
         ]
 
     def _backward(self, designs: list[Design], slopes: Array) -> Array:

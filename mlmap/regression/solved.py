@@ -9,8 +9,8 @@ import numpy as np
 from mlmap.families.continuous import gaussian
 from mlmap.inference import wald
 from mlmap.inference.problem import Problem
-from mlmap.inference.search import Outcome
 from mlmap.inference.solved import Solved
+from mlmap.inference.verdict import Outcome
 from mlmap.objective.base import Array
 from mlmap.regression.fitted import Fitted
 from mlmap.regression.model import Model

@@ -10,7 +10,7 @@ import numpy as np
 from mlmap.fitting import delivered, settled, solve
 from mlmap.inference.problem import Options, Problem
 from mlmap.inference.record import row_key
-from mlmap.inference.search import Outcome
+from mlmap.inference.verdict import Outcome
 from mlmap.objective.data import is_frame
 from mlmap.objective.team import Team
 from mlmap.objective.workers import serial_blas

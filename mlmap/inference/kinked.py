@@ -1,0 +1,118 @@
+"""Searches for an optimum that lies on kinks: the likelihood's own, or those of an L1 prior."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from mlmap.inference.problem import Problem
+from mlmap.inference.verdict import Outcome, Verdict, judge, judge_collapse
+from mlmap.objective.base import Array, Held, Objective, Point
+from mlmap.solvers.local import Manner, Solution, filled, scales, signs
+from mlmap.solvers.progress import Progress
+from mlmap.solvers.proximal import Lasso, first_point, proximal_newton
+from mlmap.solvers.strategy import WIDE, NotFinite, minimise, started, unit_of
+
+_DIGITS = range(1, 12)  # to which kinks are sharp, in turn
+_JUDGED = 4  # sharp enough to have the optimum's shape, round enough to probe
+
+
+def by_rounding(problem: Problem, x: Array, peak: Array, progress: Progress) -> Outcome | None:
+    """Follow the optimum of the objective with rounded kinks as they sharpen, if it has any."""
+    away = x + signs(len(x)) * np.minimum(1 / filled(peak, x), 1 + abs(x)) * peak.any()
+    rounded = problem.objective.smoothed([x, problem.start, away])
+    if rounded is None:
+        return None
+    trend, values = np.zeros(len(x)), []
+    for digits in _DIGITS:
+        objective = rounded(10.0**-digits)
+        # By then moves are tiny, and cross few kinks.
+        near = objective.focused(x) if digits > _JUDGED and objective.size <= WIDE else objective
+        # The optimum moves in proportion to the width, which gives an excellent start.
+        guess = x + trend / 10
+        guess = guess if near.slope(guess).value <= near.slope(x).value else x
+        try:
+            solution, unit = minimise(near, guess, progress, Manner.BOLD, warm=digits > 1)
+            if near is not objective and not _agrees(objective, solution.point):
+                solution, unit = minimise(objective, x, progress, Manner.BOLD, warm=True)
+        except NotFinite:
+            return None
+        x, trend = solution.point.x, (solution.point.x - x) * (digits > 1)
+        values.append(solution.point.value)
+        if digits == _JUDGED:
+            verdict = judge(problem, objective, solution, unit)
+            if verdict.status == "not_converged":
+                return None
+    sharp, round_ = (o.curvature(x).diagonal() for o in (problem.objective, objective))
+    on_kink = bool((abs(round_) > 1e3 * abs(sharp)).any())  # else the curvature stands as it is
+    if _keeps_falling(values):
+        verdict, on_kink = judge_collapse(problem, objective, solution, unit), False
+    point = problem.objective.slope(x)
+    return Outcome(x, point.value, verdict, point, solution.peak, kinked=on_kink)
+
+
+def _keeps_falling(values: list[float]) -> bool:
+    """Whether sharper kinks gain as much as ever, as they do when a scale is running to zero."""
+    before, last = -np.diff(values[-3:])
+    return bool(last > max(1.0, before / 2))
+
+
+def _agrees(objective: Objective, point: Point) -> bool:
+    """Whether a stand-in's value at `point` is the objective's own."""
+    return bool(np.isclose(objective.slope(point.x).value, point.value, 1e-13, 1e-8))
+
+
+def by_proximal(problem: Problem, progress: Progress) -> Outcome:
+    """Minimise under the problem's L1 prior."""
+    lasso, objective = problem.lasso, problem.objective
+    assert lasso is not None
+    point = started(first_point(objective, problem.start))
+    unit, optimal = unit_of(point), False
+    if not problem.kinked:
+        point, optimal = proximal_newton(objective, lasso, point, unit, progress)
+    rounded = None if optimal else objective.smoothed([point.x, problem.start])
+    if rounded is None:
+        return _judged(problem, lasso, objective, point, optimal, unit)
+    return _sharpened(problem, lasso, rounded, point, unit, progress)
+
+
+def _sharpened(
+    problem: Problem,
+    lasso: Lasso,
+    rounded: Callable[[float], Objective],
+    point: Point,
+    unit: float,
+    progress: Progress,
+) -> Outcome:
+    """Follow the optimum under an L1 prior as the likelihood's own kinks sharpen."""
+    values: list[float] = []
+    for digits in _DIGITS:
+        objective = rounded(10.0**-digits)
+        point, optimal = proximal_newton(objective, lasso, objective.slope(point.x), unit, progress)
+        values.append(point.value + lasso.value(point.x))
+        if digits >= 8 and values[-2] - values[-1] < 1e-4 * (1 + abs(values[-1])):
+            break
+    x, found = point.x, _judged(problem, lasso, objective, point, optimal, unit)
+    free, active = lasso.active(objective, x)
+    verdict, part, collapsed = found.verdict, Held(objective, x, free), _keeps_falling(values)
+    if collapsed:
+        solution = Solution(active.slope(x[free]), found.peak)
+        verdict = judge_collapse(problem, active, solution, unit, part)
+    elif optimal and verdict.status not in ("converged", "unidentified"):  # too sharp to probe
+        active = lasso.active(rounded(10.0**-_JUDGED), x)[1]
+        solution = minimise(active, x[free], progress, Manner.BOLD, unit, warm=True)[0]
+        verdict = judge(problem, active, solution, unit, part)
+    sharp = problem.objective.slope(x)
+    return Outcome(x, sharp.value + lasso.value(x), verdict, sharp, found.peak, free, not collapsed)
+
+
+def _judged(
+    problem: Problem, lasso: Lasso, objective: Objective, point: Point, optimal: bool, unit: float
+) -> Outcome:
+    """Judge the coordinates that are not zero, given whether the zeros are `optimal`."""
+    free, active = lasso.active(objective, point.x)
+    inner = (active.expand if active.size <= WIDE else active.slope)(point.x[free])
+    peak = np.zeros(active.size) if inner.hessian is None else scales(inner.hessian)
+    verdict = judge(problem, active, Solution(inner, peak), unit, Held(objective, point.x, free))
+    if not optimal and verdict.status == "converged":
+        verdict = Verdict("stalled")
+    return Outcome(point.x, point.value + lasso.value(point.x), verdict, point, peak, free)
