@@ -12,7 +12,7 @@ from jax.scipy.special import logsumexp
 from jax.scipy.stats import multivariate_normal, norm
 from numpy.testing import assert_allclose
 from scipy import optimize, stats
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, QuantileRegressor
 from sklearn.mixture import GaussianMixture
 from statsmodels.discrete.conditional_models import ConditionalLogit
 from statsmodels.tools.numdiff import approx_hess3
@@ -276,3 +276,17 @@ def test_bradley_terry_with_and_without_a_prior(random):
     variance = ridge.predict_proba(X).prod(1)
     assert_allclose(shrunk.params, ridge.coef_[0], rtol=1e-7)
     assert_allclose(shrunk.cov(), np.linalg.inv(X.T * variance @ X + np.eye(5)), rtol=1e-7)
+
+
+def test_quantile_regression_equals_its_linear_programme_in_few_steps(random):
+    X = random.normal(size=(1000, 4))
+    y = np.round(X.sum(1) + random.laplace(size=1000), 2)  # some rows start on their kink
+
+    def log_likelihood(w, d):
+        residual = d["y"] - w[0] - d["X"] @ w[1:]
+        return -jnp.maximum(0.9 * residual, -0.1 * residual)
+
+    fit = mlmap.fit(log_likelihood, np.zeros(5), {"X": X, "y": y})
+    peer = QuantileRegressor(quantile=0.9, alpha=0).fit(X, y)
+    assert_allclose(fit.params, [peer.intercept_, *peer.coef_], atol=1e-7)
+    assert len(fit.history) < 80

@@ -15,6 +15,7 @@ from mlmap.objective.graph import Graph
 from mlmap.objective.probes import index_out_of_range, seems_independent
 from mlmap.objective.program import Program
 from mlmap.objective.workers import fold_blocks, row_slices
+from mlmap.randomness import generator
 
 _BLOCK_BYTES = 4 * 2**20  # so that the gradient's second read of a block comes from cache
 _MAX_BLOCK = 16_384
@@ -217,6 +218,16 @@ class FunctionLikelihood(Likelihood):
 
     def reweighted(self, weights: Array) -> "FunctionLikelihood":
         return self._with(weights=weights)
+
+    def is_piecewise_linear(self, x: Array, among: Array) -> bool:
+        """Whether it has kinks and, near `x`, only a slope in each coordinate marked in `among`."""
+        if not among.any() or not kinks.kink_sites(self.traced.graph, 1):
+            return False
+        rows = self.thinned(11) or self
+        # Both points are off `x`, which may itself be on a kink.
+        nudge = 1e-10 * among * (1 + abs(x)) * generator(0).uniform(1, 2, len(x))
+        near, far = (rows.slope(x + k * nudge).gradient[among] for k in (1, 2))
+        return bool(near.all() and (near == far).all())
 
     def kink_sizes(self, x: Array) -> Array | None:
         has_kinks = kinks.kink_sites(self.traced.graph, 1)
