@@ -126,15 +126,15 @@ def fitted(
     likelihood, rows, key = user_likelihood(read, data, layout, team)
 
     origin = layout.start if start is None else start
-    whole = likelihood if isinstance(likelihood, FunctionLikelihood) else None  # in memory
-    kinked = whole is not None and whole.is_piecewise_linear(origin, ~layout.constrained)
+    in_memory = likelihood if isinstance(likelihood, FunctionLikelihood) else None
+    kinked = in_memory is not None and in_memory.is_piecewise_linear(origin, ~layout.constrained)
 
     def problem_of(likelihood: Likelihood) -> Problem:
         problem = Problem(layout, likelihood, origin, kinked=kinked, warm=start is not None)
         return with_log_prior(problem, log_prior)
 
     def rebuild() -> Problem:
-        again = read(data, weights=likelihood.weights).likelihood if whole else likelihood
+        again = read(data, weights=likelihood.weights).likelihood if in_memory else likelihood
         return with_priors(problem_of(again), assignment)
 
     problem = problem_of(likelihood)

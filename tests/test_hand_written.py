@@ -5,6 +5,7 @@ import warnings
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import statsmodels.api as sm
 from iminuit import Minuit
@@ -290,3 +291,33 @@ def test_quantile_regression_equals_its_linear_programme(random):
     peer = QuantileRegressor(quantile=0.9, alpha=0).fit(X, y)
     assert_allclose(fit.params, [peer.intercept_, *peer.coef_], atol=1e-7)
     assert fit._solved.problem.kinked  # so no Newton search had to stall first
+
+
+def huber(w, d):
+    return -optax.huber_loss(d["y"] - w[0] - w[1] * d["x"], delta=1.345)
+
+
+@pytest.mark.parametrize("shift", [1e2, 1e6, 1e9])
+@pytest.mark.parametrize("prior", [None, mlmap.priors.Laplace(scale=[1e12, 1.0])])
+def test_hubers_errors_do_not_depend_on_how_far_off_the_start_is(shift, prior, random):
+    x = random.uniform(0, 10, 300)
+    y = shift + 2 * x + random.normal(size=300)
+    y[0] += 1e6
+    fit = mlmap.fit(huber, np.zeros(2), {"x": x, "y": y}, log_prior=prior)
+    X = np.column_stack([np.ones(300), x])
+    inside = X[abs(y - X @ fit.params) < 1.345]
+    assert_allclose(fit.cov(), np.linalg.inv(inside.T @ inside), rtol=1e-6)
+
+
+def test_least_deviations_with_small_residuals_far_from_the_start(random):
+    x = random.uniform(0, 10, 300)
+    y = 2 * x + random.normal(0, 0.01, 300)
+
+    def log_likelihood(p, d):
+        return -abs(d["y"] - p["a"] - p["b"] * d["x"]) / p["s"] - jnp.log(2 * p["s"])
+
+    init = {"a": 0.0, "b": 0.0, "s": mlmap.positive(1.0)}
+    fit = mlmap.fit(log_likelihood, init, {"x": x, "y": 1.7e9 + y})  # Unix times
+    peer = QuantileRegressor(alpha=0).fit(x[:, None], y)
+    assert_allclose(fit.params["s"], abs(y - peer.predict(x[:, None])).mean(), rtol=1e-4)
+    assert_allclose(fit.params["b"], peer.coef_[0], rtol=1e-6)

@@ -18,8 +18,10 @@ from mlmap import FitWarning
 from mlmap.objective.condensed import Condensed
 from mlmap.objective.design import Design
 from mlmap.objective.kernel import RowDensity
+from mlmap.objective.parameters import Layout
 from mlmap.objective.pieces import Dense, Ones
 from mlmap.objective.workers import map_blocks
+from mlmap.reading import likelihood_of
 
 N = 12_000
 
@@ -184,3 +186,20 @@ def test_a_remembered_proof_does_not_vouch_for_a_stream():
         mlmap.fit(lambda a, y: -((y - a) ** 2) / 100, 0.0, data)
     with pytest.raises(ValueError, match="that row alone"):
         mlmap.fit(lambda a, y: -((y - a) ** 2) / len(y), 0.0, chunks)
+
+
+def test_a_longer_array_cut_to_the_rows_gets_the_data_whole(random):
+    y, t = np.arange(40_000) / 1e4 + random.normal(size=40_000), np.arange(100_000.0)
+    fit = mlmap.fit(lambda a, d: -((d[0] - a * d[1][: len(d[0])]) ** 2), 0.0, (y, t))
+    assert_allclose(fit.params, y @ t[:40_000] / (t[:40_000] ** 2).sum())
+
+
+@pytest.mark.parametrize("name", ["log_ndtr", "ndtri", "erfcx", "gamma", "i0e", "gammaln"])
+def test_special_functions_are_seen_to_be_row_wise(name):
+    function = getattr(jax.scipy.special, name)
+    assert likelihood_of(lambda a, y: function(a * y), Layout.of(1.0), np.ones(9), None).independent
+
+
+def test_big_endian_data_is_read_as_any_other(random):
+    y = random.normal(size=50)
+    assert_allclose(mlmap.fit(lambda a, y: -((y - a) ** 2), 0.0, y.astype(">f8")).params, y.mean())

@@ -424,3 +424,9 @@ def test_a_lasso_on_kinks_is_never_taken_for_a_boundary():
         y = 2 * X[:, 0] + random.normal(size=15)
         prior = mlmap.priors.Laplace(scale=0.5)
         assert mlmap.regress(X, y, "laplace", prior=prior, fixed={"sigma": 1.0}).converged
+
+
+@pytest.mark.parametrize("n", [300, 9000, 30_001])
+def test_an_exact_fit_is_a_boundary_whatever_its_rounding(n, random):
+    X = random.normal(size=(n, 3))
+    assert warned("every row exactly", mlmap.regress, X, 1 + X[:, 0]).flagged == ["sigma"]

@@ -12,7 +12,7 @@ from mlmap.solvers.progress import Progress
 from mlmap.solvers.proximal import Lasso, first_point, proximal_newton
 from mlmap.solvers.strategy import WIDE, NotFinite, minimise, started, unit_of
 
-_DIGITS = range(1, 12)  # to which kinks are sharp, in turn
+_DIGITS = range(1, 21)  # to which kinks are sharp in turn, for as long as that matters
 _JUDGED = 4  # sharp enough to have the optimum's shape, round enough to probe
 
 
@@ -42,12 +42,29 @@ def by_rounding(problem: Problem, x: Array, peak: Array, progress: Progress) -> 
             verdict = judge(problem, objective, solution, unit)
             if verdict.status == "not_converged":
                 return None
-    sharp, round_ = (o.curvature(x).diagonal() for o in (problem.objective, objective))
-    on_kink = bool((abs(round_) > 1e3 * abs(sharp)).any())  # else the curvature stands as it is
-    if _keeps_falling(values):
-        verdict, on_kink = judge_collapse(problem, objective, solution, unit), False
-    point = problem.objective.slope(x)
+        if _is_sharp(objective, x, values, 11):
+            break
+    if collapsed := _keeps_falling(values):
+        verdict = judge_collapse(problem, objective, solution, unit)
+    point, on_kink = problem.objective.slope(x), not collapsed and _on_kink(problem, objective, x)
     return Outcome(x, point.value, verdict, point, solution.peak, kinked=on_kink)
+
+
+def _is_sharp(objective: Objective, x: Array, values: list[float], digits: int) -> bool:
+    """Whether, after these `values`, kinks are sharp to so many digits and more gain nothing.
+
+    Widths are set at the start, which may be very far from a fit with small residuals.
+    """
+    if len(values) >= _JUDGED and _keeps_falling(values):  # go on until floating point gives out
+        steepness = np.sqrt(abs(objective.curvature(x).diagonal()))
+        return bool(np.linalg.norm(steepness * np.spacing(x)) > 0.03)
+    return len(values) >= digits and values[-2] - values[-1] < 1e-3 + 1e-10 * abs(values[-1])
+
+
+def _on_kink(problem: Problem, rounded: Objective, x: Array) -> bool:
+    """Whether rounding adds much curvature at `x`. If not, the problem's own stands."""
+    own, added = (abs(o.curvature(x).diagonal()) for o in (problem.objective, rounded))
+    return bool((added > 1e3 * own).any())
 
 
 def _keeps_falling(values: list[float]) -> bool:
@@ -89,11 +106,16 @@ def _sharpened(
         objective = rounded(10.0**-digits)
         point, optimal = proximal_newton(objective, lasso, objective.slope(point.x), unit, progress)
         values.append(point.value + lasso.value(point.x))
-        if digits >= 8 and values[-2] - values[-1] < 1e-4 * (1 + abs(values[-1])):
+        if _is_sharp(objective, point.x, values, 8):
             break
-    x, found = point.x, _judged(problem, lasso, objective, point, optimal, unit)
+    x, collapsed, own = point.x, _keeps_falling(values), problem.objective
+    if not (collapsed or _on_kink(problem, objective, x)):
+        smooth, solved = proximal_newton(own, lasso, own.slope(x), unit, progress)
+        if solved:
+            return _judged(problem, lasso, own, smooth, solved, unit)
+    found = _judged(problem, lasso, objective, point, optimal, unit)
     free, active = lasso.active(objective, x)
-    verdict, part, collapsed = found.verdict, Held(objective, x, free), _keeps_falling(values)
+    verdict, part = found.verdict, Held(objective, x, free)
     if collapsed:
         solution = Solution(active.slope(x[free]), found.peak)
         verdict = judge_collapse(problem, active, solution, unit, part)
@@ -101,7 +123,7 @@ def _sharpened(
         active = lasso.active(rounded(10.0**-_JUDGED), x)[1]
         solution = minimise(active, x[free], progress, Manner.BOLD, unit, warm=True)[0]
         verdict = judge(problem, active, solution, unit, part)
-    sharp = problem.objective.slope(x)
+    sharp = own.slope(x)
     return Outcome(x, sharp.value + lasso.value(x), verdict, sharp, found.peak, free, not collapsed)
 
 

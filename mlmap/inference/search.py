@@ -7,7 +7,7 @@ import numpy as np
 from mlmap.inference.kinked import by_proximal, by_rounding
 from mlmap.inference.problem import Options, Problem
 from mlmap.inference.verdict import Outcome, Verdict, judge
-from mlmap.objective.base import Objective, Point
+from mlmap.objective.base import Array, Objective, Point
 from mlmap.objective.workers import serial_blas
 from mlmap.randomness import generator
 from mlmap.solvers.local import Manner, Solution, filled, scales, whiten
@@ -127,18 +127,27 @@ def _from_one_start(problem: Problem, options: Options, progress: Progress) -> O
     if problem.lasso is not None:
         return by_proximal(problem, progress)
     start = problem.start
-    best = by_rounding(problem, start, np.zeros(len(start)), progress) if problem.kinked else None
+    best = _by_kinks(problem, start, np.zeros(len(start)), progress) if problem.kinked else None
     best = best or _by_newton(
         problem, progress, Manner.BOLD if problem.nearly_convex else Manner.CAUTIOUS
     )
     if best.verdict.cause in _STUCK and not problem.kinked:
-        rounded = by_rounding(problem, best.x, best.peak, progress)
+        rounded = _by_kinks(problem, best.x, best.peak, progress)
         best = (
             rounded
             if rounded and rounded.value < best.value + 1e-7 * (1 + abs(best.value))
             else best
         )
     return _second_opinions(problem, best, progress)
+
+
+def _by_kinks(problem: Problem, x: Array, peak: Array, progress: Progress) -> Outcome | None:
+    """Search with the kinks rounded. An optimum that is on none of them is judged as it is."""
+    found = by_rounding(problem, x, peak, progress)
+    if found is None or found.kinked or found.verdict.cause in ("exact", "spike"):
+        return found
+    smooth = _by_newton(problem, progress, Manner.BOLD, found.x)
+    return found if smooth.verdict.cause == "stalled" else smooth
 
 
 def _second_opinions(problem: Problem, best: Outcome, progress: Progress) -> Outcome:
@@ -178,16 +187,17 @@ def _second_opinions(problem: Problem, best: Outcome, progress: Progress) -> Out
     return best
 
 
-def _by_newton(problem: Problem, progress: Progress, manner: Manner) -> Outcome:
-    """Minimise, and go on from any better place that the verdict finds."""
-    objective, x, explored = problem.objective, problem.start, False
+def _by_newton(
+    problem: Problem, progress: Progress, manner: Manner, near: Array | None = None
+) -> Outcome:
+    """Minimise from `near` or the start, and go on from any better place the verdict finds."""
+    objective, x, explored = problem.objective, problem.start if near is None else near, False
+    warm = problem.warm or near is not None
     unit, peak, value = None, np.zeros(len(x)), np.inf
     for attempt in range(_ESCAPES):
         before = progress.count
         try:
-            solution, unit = minimise(
-                objective, x, progress, manner, unit, problem.warm or attempt > 0
-            )
+            solution, unit = minimise(objective, x, progress, manner, unit, warm or attempt > 0)
         except NotFinite:
             if not attempt:
                 raise

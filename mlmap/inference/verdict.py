@@ -101,7 +101,7 @@ def judge_collapse(
     part: Held | None = None,
 ) -> Verdict:
     """Diagnose a point that only the rounding of its kinks keeps from falling without limit."""
-    return _Case(problem, objective, solution.peak, unit, part).spike(solution.point, True)
+    return _Case(problem, objective, solution.peak, unit, part).spike(solution.point, sharp=True)
 
 
 class _Case:
@@ -192,8 +192,10 @@ class _Case:
         backed = point.x.copy()
         backed[axes] = self.origin[axes]
         likelihood = self.problem.likelihood
-        after, before = (likelihood.counted_log_densities(self.whole(x)) for x in (point.x, backed))
-        gains = after - before
+        # At the very tip a row's own rounding counts against it, so look a little short of it too.
+        places = (point.x, point.x + (backed - point.x) / 5, backed)
+        after, short, before = (likelihood.counted_log_densities(self.whole(x)) for x in places)
+        gains = np.fmax(after, short) - before
         rest = np.setdiff1d(np.arange(len(point.x)), axes)
         finite = abs(self.problem.layout.values(self.whole(point.x))).max() < DIVERGED
         if not (len(gains) > 1 and finite and (gains > 3).all()):

@@ -49,10 +49,8 @@ class Condensed(LinearLikelihood):
     def _products(self, block: LinearLikelihood) -> Array:
         """Return the weighted cross-products of a block's columns and its residuals."""
         (design, _, offset), y, n = block.predictors[0], block.columns[0], block.n_rows
-        weights, fit = (
-            np.ones(n) if block.weights is None else block.weights,
-            self.near[self.parts[0]],
-        )
+        weights = np.ones(n) if block.weights is None else block.weights
+        fit = self.near[self.parts[0]]
         y = y if offset is None else y - offset
         products = Design([*design.pieces, Dense(y[:, None])], n).symmetric(weights, fit)
         if products is not None:  # which has read each row once

@@ -97,6 +97,8 @@ def as_column(values: Any) -> Any:
             return np.asarray(values, f"{dtype.kind}8[ns]")
         values = np.asarray(values, object)
     array = np.asarray(values, object if _is_ragged_list(values) else None)
+    if not array.dtype.isnative:  # as from a FITS file
+        array = array.astype(array.dtype.newbyteorder())
     return _from_objects(array) if array.dtype.kind in "OUST" else array
 
 

@@ -14,12 +14,13 @@ import numpy as np
 from mlmap.objective.graph import Graph, Op, flatten, frozen
 
 ELEMENTWISE = frozenset(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e
-    bitcast_convert_type cbrt ceil clamp convert_element_type copy copy_p cos cosh digamma div eq
-    erf erf_inv erfc exp exp2 expm1 floor ge gt igamma igammac integer_pow is_finite le lgamma log
-    log1p log2 logistic lt max min mul ne neg nextafter not one_minus_square or polygamma pow
-    regularized_incomplete_beta rem round rsqrt select_n shift_left shift_right_arithmetic
-    shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor zeta""".split()  # noqa: SIM905
+    """abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
+    bessel_i0e bessel_i1e bitcast_convert_type cbrt ceil clamp convert_element_type copy copy_p cos
+    cosh cospi digamma div eq erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt igamma
+    igammac integer_pow is_finite le lgamma log log1p log2 log2p1 logistic lt max min mul ne neg
+    nextafter not one_minus_square or polygamma polynomial pow regularized_incomplete_beta rem round
+    rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt
+    square stop_gradient sub tan tanh tanpi xor zeta""".split()  # noqa: SIM905
 )
 # These mix rows only by changing the length of the row axis, which is checked for all.
 _STRUCTURAL = frozenset(
@@ -123,6 +124,9 @@ def _is_linear(op: Op, summed: list[bool], graph: Graph) -> bool:
 
 
 def _keeps_rows_apart(op: Op, axes: list[int | None], graph: Graph) -> bool:
+    makes_rows = all(axes[i] is None for i in op.inputs) and not list(op.bodies())
+    if makes_rows and op.name not in ("broadcast_in_dim", "iota"):
+        return False  # as t[: len(y)], which tells rows apart by their place
     if op.name in ELEMENTWISE or op.name in _STRUCTURAL:
         return True
     out = axes[op.outputs[0]]
