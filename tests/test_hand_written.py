@@ -321,3 +321,13 @@ def test_least_deviations_with_small_residuals_far_from_the_start(random):
     peer = QuantileRegressor(alpha=0).fit(x[:, None], y)
     assert_allclose(fit.params["s"], abs(y - peer.predict(x[:, None])).mean(), rtol=1e-4)
     assert_allclose(fit.params["b"], peer.coef_[0], rtol=1e-6)
+
+
+def test_a_capped_loss_ignores_how_wild_an_outlier_is(random):
+    y = random.normal(size=101)
+
+    def fitted(outlier):
+        return mlmap.fit(lambda a, y: -jnp.minimum(abs(y - a), 3.0), 0.0, np.append(y, outlier))
+
+    mild, wild = fitted(10.0), fitted(1e12)
+    assert_allclose([wild.params, wild.stderr()], [mild.params, mild.stderr()], atol=1e-4)

@@ -1,5 +1,6 @@
 """Searches for an optimum that lies on kinks: the likelihood's own, or those of an L1 prior."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -58,7 +59,7 @@ def _is_sharp(objective: Objective, x: Array, values: list[float], digits: int) 
     if len(values) >= _JUDGED and _keeps_falling(values):  # go on until floating point gives out
         steepness = np.sqrt(abs(objective.curvature(x).diagonal()))
         return bool(np.linalg.norm(steepness * np.spacing(x)) > 0.03)
-    return len(values) >= digits and values[-2] - values[-1] < 1e-3 + 1e-10 * abs(values[-1])
+    return len(values) >= digits and math.isclose(*values[-2:], rel_tol=1e-10, abs_tol=1e-3)
 
 
 def _on_kink(problem: Problem, rounded: Objective, x: Array) -> bool:

@@ -146,8 +146,7 @@ def _by_kinks(problem: Problem, x: Array, peak: Array, progress: Progress) -> Ou
     found = by_rounding(problem, x, peak, progress)
     if found is None or found.kinked or found.verdict.cause in ("exact", "spike"):
         return found
-    smooth = _by_newton(problem, progress, Manner.BOLD, found.x)
-    return found if smooth.verdict.cause == "stalled" else smooth
+    return _by_newton(problem, progress, Manner.BOLD, found.x)
 
 
 def _second_opinions(problem: Problem, best: Outcome, progress: Progress) -> Outcome:
