@@ -33,7 +33,10 @@ def events(signal, seed=1):
 
 
 def lasso_problem():
-    """Return wide columns of which 60 matter, their events, and the lasso's strength."""
+    """Return wide columns of which 60 matter, their events, and a strength.
+
+    That is a twentieth of the least strength that gives all zeros.
+    """
     X = columns(20_000, 1500, scaled=False)[0]
     y = events(X[:, :60] @ np.random.default_rng(1).normal(0, 0.3, 60))
     X = np.asfortranarray(X)  # the order that coordinate descent prefers

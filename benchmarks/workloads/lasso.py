@@ -1,4 +1,4 @@
-"""Lasso logistic regression at one strength, a twentieth of the least that gives all zeros."""
+"""Lasso logistic regression at one strength, on correlated columns and on independent ones."""
 
 import os
 
@@ -7,16 +7,23 @@ import skglm
 from glum import GeneralizedLinearRegressor
 
 import mlmap
-from benchmarks.data import cross_entropy, joined, lasso_problem
+from benchmarks.data import cross_entropy, events, joined, lasso_problem
 from benchmarks.harness import Job, ladder
 
 
 def jobs():
+    yield job("lasso logistic, 20,000 × 1,500", *lasso_problem(), goal=5)
+    # Coordinate descent is at its best here, and many columns enter.
+    X = np.random.default_rng(0).normal(size=(1500, 20_000)).T
+    y = events(X[:, :60] @ np.random.default_rng(1).normal(0, 0.3, 60))
+    yield job("the same, with independent columns", X, y, abs((y - y.mean()) @ X).max() / 40)
+
+
+def job(name, X, y, strength, goal=None):
     cores = os.sched_getaffinity(0)
     import adelie
 
     os.sched_setaffinity(0, cores)  # its OpenMP pins this thread, and so everyone else, to one core
-    X, y, strength = lasso_problem()
     n = len(y)
 
     def by_glum(tol):
@@ -41,10 +48,10 @@ def jobs():
 
     by_skglm(0.1)  # so that Numba has compiled it
     prior = mlmap.priors.Laplace(scale=1 / strength)
-    yield Job(
-        "lasso logistic, 20,000 × 1,500",
+    return Job(
+        name,
         lambda: mlmap.regress(X, y, family="bernoulli", prior=prior).coef.to_numpy(),
         {"adelie": ladder(by_adelie), "skglm": ladder(by_skglm), "glum": ladder(by_glum)},
         lambda coef: cross_entropy(X, y, coef) + strength * abs(coef[1:]).sum(),
-        goal=5,
+        goal,
     )
