@@ -269,7 +269,7 @@ class _Search:
     def _best_first(self, inits: list[Any], sample: Array, bar: Progress) -> Iterator[_End]:
         layout = Layout.of(self.marked(inits[0]))
         n, thinned = len(self.rows), sample is not self.rows
-        part = likelihood_of(self.log_prob, layout, sample, None)
+        part = likelihood_of(self.log_prob, layout, sample, None, complete=True)
         # The blocks that were compiled for the subsample serve all the rows.
         whole = part.with_rows([self.rows], n, None)
         if not part.independent:
