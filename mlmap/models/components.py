@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -18,7 +19,7 @@ from mlmap.objective.base import Array, Likelihood
 from mlmap.objective.constraints import covariance, interval
 from mlmap.objective.parameters import Layout
 from mlmap.objective.special import HALF_LOG_2PI
-from mlmap.objective.staging import evaluate, staged
+from mlmap.objective.staging import evaluate
 
 Metric = Callable[[Array, Array], Array]
 
@@ -59,24 +60,24 @@ class Normals:
         """Return natural values with their constraints."""
         return {"mean": params["mean"], "covariance": covariance(params["covariance"])}
 
-    def metric(self, layout: Layout, likelihood: Likelihood) -> Metric:
+    def metric(self, layout: Layout, likelihood: Likelihood, natural: Callable[..., Any]) -> Metric:
         """Return the inverse of the information there would be if each row's component were known.
 
         With it, the solver's first step is close to one of EM, whatever the units.
         """
-        natural, (k, width) = staged(layout.natural, layout.start), layout.leaves[1].shape
+        k, width = layout.leaves[1].shape
         lower, diagonal = np.tril_indices(width), np.eye(width, dtype=bool)
-        at: dict[bytes, Any] = {}
+
+        @lru_cache(16)  # each step of each search asks twice
+        def factored(x: bytes) -> tuple[Any, Array]:
+            params = natural(np.frombuffer(x))
+            return params, np.linalg.cholesky(params["covariance"])
 
         def times(x: Array, slope: Array) -> Array:
-            if x.tobytes() not in at:
-                at.clear()
-                params = natural(x)
-                try:
-                    at[x.tobytes()] = params, np.linalg.cholesky(params["covariance"])
-                except np.linalg.LinAlgError:  # a component has collapsed, which ends the search
-                    return slope * np.nan
-            params, factors = at[x.tobytes()]
+            try:
+                params, factors = factored(x.tobytes())
+            except np.linalg.LinAlgError:  # a component has collapsed, which ends the search
+                return slope * np.nan
             by_weight, by_mean, by_factor = (slope[part] for part in layout.free_slices)
             counts = params["weights"][:, None] * likelihood.total_weight
             means = (params["covariance"] @ by_mean.reshape(k, width, 1))[..., 0] / counts
@@ -154,7 +155,7 @@ class Members:
             marked[name] = inside if low == -high else interval(inside, low, high)
         return marked
 
-    def metric(self, layout: Layout, likelihood: Likelihood) -> Metric:
+    def metric(self, layout: Layout, likelihood: Likelihood, natural: Callable[..., Any]) -> Metric:
         """Return the reciprocal of the curvature of each coordinate at the start."""
         bends = likelihood.curvature(layout.start).diagonal()
         sizes = 1 / np.where(layout.constrained, np.maximum(bends, 1.0), bends)

@@ -25,6 +25,7 @@ from mlmap.objective.constraints import simplex
 from mlmap.objective.parameters import Layout
 from mlmap.objective.special import log
 from mlmap.objective.staging import by_rows, staged
+from mlmap.objective.workers import map_blocks
 from mlmap.reading import likelihood_of
 from mlmap.solvers.limited_memory import Stop, limited_memory
 from mlmap.solvers.progress import Progress
@@ -274,7 +275,8 @@ class _Search:
         whole = part.with_rows([self.rows], n, None)
         if not part.independent:
             whole = likelihood_of(self.log_prob, layout, self.rows, None)
-        natural, metric = staged(layout.natural, layout.start), self.kind.metric(layout, part)
+        natural = staged(layout.natural, layout.start)
+        metric = self.kind.metric(layout, part, natural)
 
         def climb(likelihood: Likelihood, x: Array, enough: float, steps: int) -> Stop:
             share = len(sample) / likelihood.total_weight  # type: ignore[operator]
@@ -284,7 +286,10 @@ class _Search:
 
         # Starts are compared roughly. Those that meet on the way are followed once.
         ends: list[Stop] = []
-        heats = [climb(part, Layout.of(self.marked(init)).start, 0.02, _HEAT) for init in inits]
+        heats = map_blocks(
+            lambda x: climb(part, x, 0.02, _HEAT),
+            [Layout.of(self.marked(init)).start for init in inits],
+        )
         for stop in sorted(heats, key=lambda heat: np.nan_to_num(heat.value, nan=np.inf)):
             if ends and stop.value > ends[0].value + _HOPELESS * len(sample) + layout.size:
                 break

@@ -1,5 +1,6 @@
 """Count steps, and show a bar once the work has gone on long enough to want one."""
 
+import threading
 import time
 from typing import Any
 
@@ -16,9 +17,14 @@ class Progress:
         self.history: list[float] = []
         self._due = time.monotonic() + {None: DELAY, True: 0.0, False: float("inf")}[show]
         self._bar: Any = None
+        self._lock = threading.Lock()  # searches may run side by side
 
     def step(self, value: float | None = None, count: int = 1) -> None:
         """Record `count` steps, after which the objective was `value`."""
+        with self._lock:
+            self._step(value, count)
+
+    def _step(self, value: float | None, count: int) -> None:
         self.count += count
         if value is not None:
             self.history.append(value)
