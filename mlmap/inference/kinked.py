@@ -6,9 +6,9 @@ from collections.abc import Callable
 import numpy as np
 
 from mlmap.inference.problem import Problem
-from mlmap.inference.verdict import Outcome, Verdict, judge, judge_collapse
+from mlmap.inference.verdict import Outcome, Verdict, judge
 from mlmap.objective.base import Array, Held, Objective, Point
-from mlmap.solvers.local import Manner, Solution, filled, scales, signs
+from mlmap.solvers.local import Manner, Solution, blur, filled, scales, signs
 from mlmap.solvers.progress import Progress
 from mlmap.solvers.proximal import Lasso, first_point, proximal_newton
 from mlmap.solvers.strategy import WIDE, NotFinite, minimise, started, unit_of
@@ -43,22 +43,21 @@ def by_rounding(problem: Problem, x: Array, peak: Array, progress: Progress) -> 
             verdict = judge(problem, objective, solution, unit)
             if verdict.status == "not_converged":
                 return None
-        if _is_sharp(objective, x, values, 11):
+        if _is_sharp(objective, solution.point, values, 11):
             break
     if collapsed := _keeps_falling(values):
-        verdict = judge_collapse(problem, objective, solution, unit)
+        verdict = judge(problem, objective, solution._replace(collapsed=True), unit)
     point, on_kink = problem.objective.slope(x), not collapsed and _on_kink(problem, objective, x)
     return Outcome(x, point.value, verdict, point, solution.peak, kinked=on_kink)
 
 
-def _is_sharp(objective: Objective, x: Array, values: list[float], digits: int) -> bool:
+def _is_sharp(objective: Objective, point: Point, values: list[float], digits: int) -> bool:
     """Whether, after these `values`, kinks are sharp to so many digits and more gain nothing.
 
     Widths are set at the start, which may be very far from a fit with small residuals.
     """
     if len(values) >= _JUDGED and _keeps_falling(values):  # go on until floating point gives out
-        steepness = np.sqrt(abs(objective.curvature(x).diagonal()))
-        return bool(np.linalg.norm(steepness * np.spacing(x)) > 0.03)
+        return blur(point, np.sqrt(abs(objective.curvature(point.x).diagonal()))) > 0.03
     return len(values) >= digits and math.isclose(*values[-2:], rel_tol=1e-10, abs_tol=1e-3)
 
 
@@ -107,35 +106,39 @@ def _sharpened(
         objective = rounded(10.0**-digits)
         point, optimal = proximal_newton(objective, lasso, objective.slope(point.x), unit, progress)
         values.append(point.value + lasso.value(point.x))
-        if _is_sharp(objective, point.x, values, 8):
+        if _is_sharp(objective, point, values, 8):
             break
     x, collapsed, own = point.x, _keeps_falling(values), problem.objective
     if not (collapsed or _on_kink(problem, objective, x)):
         smooth, solved = proximal_newton(own, lasso, own.slope(x), unit, progress)
         if solved:
             return _judged(problem, lasso, own, smooth, solved, unit)
-    found = _judged(problem, lasso, objective, point, optimal, unit)
-    free, active = lasso.active(objective, x)
-    verdict, part = found.verdict, Held(objective, x, free)
-    if collapsed:
-        solution = Solution(active.slope(x[free]), found.peak)
-        verdict = judge_collapse(problem, active, solution, unit, part)
-    elif optimal and verdict.status not in ("converged", "unidentified"):  # too sharp to probe
-        active = lasso.active(rounded(10.0**-_JUDGED), x)[1]
+    found = _judged(problem, lasso, objective, point, optimal, unit, collapsed)
+    if optimal and not collapsed and found.verdict.status not in ("converged", "unidentified"):
+        # The kinks may only be too sharp to probe.
+        free, active = lasso.active(rounded(10.0**-_JUDGED), x)
         solution = minimise(active, x[free], progress, Manner.BOLD, unit, warm=True)[0]
-        verdict = judge(problem, active, solution, unit, part)
+        verdict = judge(problem, active, solution, unit, Held(objective, x, free))
+        found = found._replace(verdict=verdict)
     sharp = own.slope(x)
-    return Outcome(x, sharp.value + lasso.value(x), verdict, sharp, found.peak, free, not collapsed)
+    return found._replace(value=sharp.value + lasso.value(x), witness=sharp, kinked=not collapsed)
 
 
 def _judged(
-    problem: Problem, lasso: Lasso, objective: Objective, point: Point, optimal: bool, unit: float
+    problem: Problem,
+    lasso: Lasso,
+    objective: Objective,
+    point: Point,
+    optimal: bool,
+    unit: float,
+    collapsed: bool = False,
 ) -> Outcome:
     """Judge the coordinates that are not zero, given whether the zeros are `optimal`."""
     free, active = lasso.active(objective, point.x)
     inner = (active.expand if active.size <= WIDE else active.slope)(point.x[free])
     peak = np.zeros(active.size) if inner.hessian is None else scales(inner.hessian)
-    verdict = judge(problem, active, Solution(inner, peak), unit, Held(objective, point.x, free))
+    solution = Solution(inner, peak, collapsed=collapsed)
+    verdict = judge(problem, active, solution, unit, Held(objective, point.x, free))
     if not optimal and verdict.status == "converged":
         verdict = Verdict("stalled")
     return Outcome(point.x, point.value + lasso.value(point.x), verdict, point, peak, free)

@@ -78,12 +78,13 @@ def judge(
 
     The objective is the problem's own, or one of the coordinates that `part` leaves free.
     """
-    point = solution.point
+    point, case = solution.point, _Case(problem, objective, solution.peak, unit, part)
+    if solution.collapsed:
+        return case.spike(point, sharp=True)
     if solution.witness is not None:
         return Verdict("converged")
     if not point.finite:
         return Verdict("diverged", axes=np.arange(objective.size))
-    case = _Case(problem, objective, solution.peak, unit, part)
     if point.hessian is None and objective.size > WIDE:
         found = geometry.split_wide(objective, point, case.origin, unit, case.tolerance)
         if found is True:
@@ -91,17 +92,6 @@ def judge(
         if objective.size > _MAX_DIAGNOSIS:
             return case.stalled(point) if found is False else case.stationary(point, found)
     return case.dense(objective.expand(point.x) if point.hessian is None else point)
-
-
-def judge_collapse(
-    problem: Problem,
-    objective: Objective,
-    solution: Solution,
-    unit: float,
-    part: Held | None = None,
-) -> Verdict:
-    """Diagnose a point that only the rounding of its kinks keeps from falling without limit."""
-    return _Case(problem, objective, solution.peak, unit, part).spike(solution.point, sharp=True)
 
 
 class _Case:
@@ -173,7 +163,7 @@ class _Case:
         return (abs(point.x) > DIVERGED) | (constrained & (abs(point.x - self.origin) > 25))
 
     def has_diverged(self, point: Point) -> bool:
-        blurred = np.linalg.norm(self.peak * np.spacing(point.x)) > _BLURRED
+        blurred = blur(point, self.peak) > _BLURRED
         return bool(
             blurred or max(self.peak.max(), -point.value) > DIVERGED or self.far_gone(point).any()
         )

@@ -42,7 +42,7 @@ def log_densities(graph: Graph, x: Any, block: Block, rules: Any = None) -> Any:
 def _rounded(graph: Graph, block: Block, rules: Any) -> Any:
     if block.widths is None:
         return rules
-    return {**(rules or {}), **kinks.rounding(kinks.kink_sites(graph, 1), block.widths)}
+    return {**(rules or {}), **kinks.rounding(kinks.kink_sites(graph), block.widths)}
 
 
 def arguments(graph: Graph, x: Any, block: Block) -> list[Any]:
@@ -91,7 +91,7 @@ def _scores(graph: Graph, x: Any, block: Block, directions: Any) -> Any:
 
 
 def _kink_sizes(graph: Graph, x: Any, block: Block) -> Any:
-    sites = kinks.kink_sites(graph, 1)
+    sites = kinks.kink_sites(graph)
     return kinks.argument_sizes(graph, sites, block.constants, arguments(graph, x, block))
 
 

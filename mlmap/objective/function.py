@@ -221,7 +221,7 @@ class FunctionLikelihood(Likelihood):
 
     def is_piecewise_linear(self, x: Array, among: Array) -> bool:
         """Whether it has kinks and, near `x`, only a slope in each coordinate marked in `among`."""
-        if not among.any() or not kinks.kink_sites(self.traced.graph, 1):
+        if not among.any() or not kinks.kink_sites(self.traced.graph):
             return False
         rows = self.thinned(11) or self
         # Both points are off `x`, which may itself be on a kink.
@@ -230,7 +230,7 @@ class FunctionLikelihood(Likelihood):
         return bool(near.all() and (near == far).all())
 
     def kink_sizes(self, x: Array) -> Array | None:
-        has_kinks = kinks.kink_sites(self.traced.graph, 1)
+        has_kinks = kinks.kink_sites(self.traced.graph)
         return self.derivatives.kink_sizes(x, next(self.blocks())) if has_kinks else None
 
     def rounded(self, widths: Array) -> "FunctionLikelihood":

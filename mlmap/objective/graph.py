@@ -81,9 +81,9 @@ class Graph:
     def uses(self, name: str) -> bool:
         return any(op.name == name for op in self.ops)
 
-    def moving(self, count: int) -> set[int]:
-        """Return the values that depend on the first `count` arguments."""
-        moving = set(self.arguments[:count])
+    def moving(self) -> set[int]:
+        """Return the values that depend on the free arguments."""
+        moving = set(self.arguments[: self.n_free])
         for op in self.ops:
             if moving.intersection(op.inputs) and op.name != "stop_gradient":
                 moving.update(op.outputs)

@@ -50,7 +50,7 @@ class RowDensity:
         scalars = [jax.ShapeDtypeStruct((), np.float64)] * (self.n_slots + n_columns)
         graph, self.constants = trace(flat, *scalars)
         self.graph = replace(graph, n_free=self.n_slots)
-        self.sites = kinks.kink_sites(self.graph, self.n_slots)
+        self.sites = kinks.kink_sites(self.graph)
         self.widths: Array | None = None
         self.chunk = _CHUNK if self.graph.largest <= 32 else _CHUNK // 8  # a sum inside each row
         lines = 1 + self.n_slots + len(self.pairs)

@@ -20,9 +20,9 @@ _KINKS: dict[str, Callable[..., tuple[Any, float, Any]]] = {
 }
 
 
-def kink_sites(graph: Graph, n_parameters: int) -> list[int]:
-    """Return the values that are kinked functions of the first `n_parameters` arguments."""
-    moving = graph.moving(n_parameters)
+def kink_sites(graph: Graph) -> list[int]:
+    """Return the values that are kinked functions of the free arguments."""
+    moving = graph.moving()
     return [
         op.outputs[0]
         for op in graph.ops

@@ -14,11 +14,10 @@ from scipy import sparse
 
 from mlmap.objective.base import Array
 from mlmap.objective.devices import rows_of
-from mlmap.objective.workers import map_blocks, row_slices, thread_count
+from mlmap.objective.workers import WORTH_THREADS, map_blocks, row_slices, thread_count
 
 Rows = slice | Array
 _NARROW = 256  # columns
-_WORTH_THREADS = 2**18  # cells
 
 
 class Piece(ABC):
@@ -191,7 +190,7 @@ class Dense(Piece):
             else:
                 source[rows].take(columns, 1, chosen[rows], "clip")
 
-        shares = thread_count() if chosen.size > _WORTH_THREADS else 1
+        shares = thread_count() if chosen.size > WORTH_THREADS else 1
         map_blocks(fill, row_slices(self.n_rows, self.n_rows // shares + 1))
         return Dense(chosen, shift, self.far)
 

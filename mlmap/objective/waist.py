@@ -58,7 +58,7 @@ def _partial(function: Callable[[Any], Any], i: int) -> Callable[[Any], Any]:
 def waist(graph: Graph) -> Waist | None:
     """Return `graph` cut at its waist, if that is narrower than its first argument."""
     shapes = ((), graph.shape(graph.outputs[0]))
-    moving = graph.moving(1)
+    moving = graph.moving()
     tail: list[Op] = []
     outside: set[int] = set()  # values that the head itself needs
     for op in reversed(graph.ops):

@@ -22,6 +22,7 @@ R = TypeVar("R")
 
 # Past this, threads mostly wait for the interpreter's lock.
 _MAX_THREADS = 8
+WORTH_THREADS = 2**18  # cells, from which a pass repays handing out its blocks
 _state = threading.local()
 _lock = threading.Lock()
 _limiters: list[Any] = []

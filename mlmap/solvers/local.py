@@ -36,6 +36,7 @@ class Solution(NamedTuple):
     # Set by a solver that has itself shown the point to be a strict minimum: the last point
     # that it evaluated in full.
     witness: Point | None = None
+    collapsed: bool = False  # whether only the rounding of kinks keeps the value from falling on
 
 
 def scales(hessian: Array) -> Array:
@@ -43,9 +44,13 @@ def scales(hessian: Array) -> Array:
     return np.sqrt(abs(hessian.diagonal()))
 
 
-def blur(point: Point) -> float:
-    """Return the spacing of floating-point numbers at the point, in standard errors."""
-    return float(np.linalg.norm(scales(point.hessian) * np.spacing(point.x)))
+def blur(point: Point, scale: Array | None = None) -> float:
+    """Return the spacing of floating-point numbers at the point, in standard errors.
+
+    Those are the reciprocals of `scale`, by default the `scales` of the point's own Hessian.
+    """
+    scale = scales(point.hessian) if scale is None else scale
+    return float(np.linalg.norm(scale * np.spacing(point.x)))
 
 
 def filled(scale: Any, x: Any, xp: Any = np) -> Any:
