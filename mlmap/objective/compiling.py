@@ -13,8 +13,10 @@ from mlmap.objective.graph import differentiating
 from mlmap.objective.stacks import can_deadlock, in_small_stacks
 
 _CACHE_SIZE = 256
-# JAX 0.10 still has XLA's older code generator, which compiles in about half the time.
-_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
+# The default schedule hands small steps between threads, which takes longer than the steps do.
+_OPTIONS: dict[str, Any] = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+if jax.__version_info__ < (0, 11):  # it has XLA's older code generator, which compiles much sooner
+    _OPTIONS["xla_cpu_use_fusion_emitters"] = False
 
 
 class Recent:
@@ -42,13 +44,18 @@ class Recent:
 _compiled = Recent()
 
 
-def compiled(key: Hashable, function: Callable[..., Any]) -> Callable[..., Any]:
+def compiled(
+    key: Hashable, function: Callable[..., Any], donated: tuple[int, ...] = ()
+) -> Callable[..., Any]:
     """Return `function` compiled in float64, or what was compiled earlier under an equal key."""
-    return _compiled.get(key, lambda: jitted(function))
+    return _compiled.get(key, lambda: jitted(function, donated))
 
 
-def jitted(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Return `function` compiled in float64, and safe to call from several threads at once."""
+def jitted(function: Callable[..., Any], donated: tuple[int, ...] = ()) -> Callable[..., Any]:
+    """Return `function` compiled in float64, and safe to call from several threads at once.
+
+    It may write its result over the arguments at the `donated` places.
+    """
     inner = jax.jit(function, inline=True)
 
     def traced(*args: Any) -> Any:
@@ -59,7 +66,7 @@ def jitted(function: Callable[..., Any]) -> Callable[..., Any]:
             outputs = in_small_stacks(found.jaxpr, *jax.tree.leaves(args))
             return jax.tree.unflatten(jax.tree.structure(found.out_info), outputs)
 
-    return in_float64(jax.jit(traced, compiler_options=_OPTIONS))
+    return in_float64(jax.jit(traced, donate_argnums=donated, compiler_options=_OPTIONS))
 
 
 def in_float64(function: Callable[..., Any]) -> Callable[..., Any]:

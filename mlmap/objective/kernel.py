@@ -1,7 +1,7 @@
 """One row's log-density, differentiated by JAX and compiled once for every size of problem."""
 
 import copy
-import threading
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,21 +10,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from mlmap.objective import kinks
 from mlmap.objective.base import Array
-from mlmap.objective.compiling import compiled
 from mlmap.objective.graph import trace
-from mlmap.objective.workers import map_blocks, row_slices
+from mlmap.objective.row_loop import RowLoop
 
-_CHUNK = 512  # rows in each turn of the compiled loop, whose intermediate values stay in cache
-# The most rows in one call, and the most cells of its result, which even a short call must clear.
-_ROWS, _CELLS = 2**14, 2**17
 _FEW_SLOTS = 4  # past this, second derivatives taken one slot at a time are slow to compile
-_scratch = threading.local()
-_cut = partial(lax.dynamic_slice, allow_negative_indices=False)
-_put = partial(lax.dynamic_update_slice, allow_negative_indices=False)
 
 
 class RowDensity:
@@ -52,10 +44,7 @@ class RowDensity:
         self.graph = replace(graph, n_free=self.n_slots)
         self.sites = kinks.kink_sites(self.graph)
         self.widths: Array | None = None
-        self.chunk = _CHUNK if self.graph.largest <= 32 else _CHUNK // 8  # a sum inside each row
-        lines = 1 + self.n_slots + len(self.pairs)
-        self.rows = min(max(_CELLS // lines // _CHUNK, 2) * _CHUNK, _ROWS)
-        self._runs: dict[Any, Callable[..., Any]] = {}
+        self._runs: dict[Any, RowLoop] = {}
 
     def rounded(self, widths: Array) -> "RowDensity":
         """Return the density with its kinks rounded to these widths."""
@@ -103,37 +92,24 @@ class RowDensity:
             second += bends[: i + 1]
         return [value, *gradient, *second]
 
-    def _kink_sizes(self, _: None, slots: Any, columns: Any, extras: Any) -> Any:
+    def _kink_sizes(self, slots: Any, columns: Any, extras: Any) -> Any:
         return list(kinks.argument_sizes(self.graph, self.sites, extras[0], [*slots, *columns]))
 
-    def _run(self, order: int | None) -> Callable[..., Any]:
-        if order not in self._runs:
-            function: Any = self._kink_sizes if order is None else self.derivatives
-            k, size, chunk = self.n_predictors, self.rows, self.chunk
-            starts = range(0, (k + self.n_columns) * size, size)
-
-            def block(packed: Any, extras: Any) -> Any:
-                *shared, turns = packed[starts.stop :]
-
-                @jax.jit  # so that it is traced once, for its shapes and for the loop
-                def lines(rows: Any) -> Any:
-                    return jax.vmap(
-                        lambda row: function(order, [*row[:k], *shared], row[k:], extras), 0, -1
-                    )(rows)
-
-                def turn(i: Any, table: Any) -> Any:
-                    found = lines([_cut(packed, [at + i * chunk], [chunk]) for at in starts])
-                    # One line at a time: a stack would fuse their work into one slow, scalar loop.
-                    for j, line in enumerate(jax.tree.leaves(found)):
-                        table = _put(table, line.astype(float).reshape(-1, chunk), [j, i * chunk])
-                    return table
-
-                shapes = jax.tree.leaves(lines.eval_shape([jnp.zeros(chunk)] * len(starts)))
-                table = jnp.zeros((sum(shape.size for shape in shapes) // chunk, size))
-                return lax.fori_loop(0, turns.astype(int), turn, table)
-
-            self._runs[order] = compiled((self.graph.key, k, self.n_shared, order), block)
-        return self._runs[order]
+    def _loop(self, order: int | None) -> RowLoop:
+        function: Callable[..., Any]
+        if order is None:
+            function, lines = self._kink_sizes, len(self.sites)
+        else:
+            values = sum(math.prod(self.graph.shape(i)) for i in self.graph.outputs)
+            function = partial(self.derivatives, order)
+            lines = values + self.n_slots * (order > 0) + len(self.pairs) * (order > 1)
+        k = self.n_predictors
+        return RowLoop(
+            (self.graph.key, k, self.n_shared, order),
+            lambda row, shared, extras: function([*row[:k], *shared], row[k:], extras),
+            (k + self.n_columns, lines),
+            self.graph.largest,
+        )
 
     def __call__(
         self, order: int | None, rows: Sequence[Array], shared: Array, n_rows: int
@@ -142,28 +118,6 @@ class RowDensity:
 
         With no order, return the size of each kink's argument instead.
         """
-        if n_rows <= self.rows:
-            return self._once(order, rows, shared, n_rows)
-
-        def part(at: slice) -> Array:
-            given = [values[at] if len(values) > 1 else values for values in rows]
-            return self._once(order, given, shared, at.stop - at.start)
-
-        return np.concatenate(map_blocks(part, row_slices(n_rows, self.rows)), 1)
-
-    def _once(self, order: int | None, rows: Sequence[Array], shared: Array, n_rows: int) -> Array:
-        cells, turns = len(rows) * self.rows, -(-n_rows // self.chunk)
-        packed = _aligned(cells + len(shared) + 1)
-        table, packed[cells:-1], packed[-1] = packed[:cells].reshape(-1, self.rows), shared, turns
-        for i, values in enumerate(rows):
-            table[i, :n_rows] = values
-        table[:, n_rows : turns * self.chunk] = table[:, :1]
-        return np.asarray(self._run(order)(packed, (self.constants, self.widths)))[:, :n_rows]
-
-
-def _aligned(size: int) -> Array:
-    """Return this thread's buffer. JAX reads one that starts on a 64-byte boundary in place."""
-    if len(getattr(_scratch, "buffer", ())) < size:
-        raw = np.empty(size + 8)
-        _scratch.buffer = raw[-raw.ctypes.data % 64 // 8 :]
-    return _scratch.buffer[:size]
+        if order not in self._runs:
+            self._runs[order] = self._loop(order)
+        return self._runs[order](rows, shared, (self.constants, self.widths), n_rows)

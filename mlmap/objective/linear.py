@@ -29,7 +29,7 @@ from mlmap.objective.function import FunctionLikelihood
 from mlmap.objective.kernel import RowDensity
 from mlmap.objective.pieces import Dense, Ones, Rows
 from mlmap.objective.program import Program
-from mlmap.objective.workers import WORTH_THREADS, fold_blocks, map_blocks, row_slices, thread_count
+from mlmap.objective.workers import WORTH_THREADS, even_slices, fold_blocks, map_blocks
 
 _BLOCK_CELLS = 2**20  # 8 MB, which stays in cache between the two products of a gradient
 _BLOCK_ROWS = 2**16
@@ -90,10 +90,7 @@ class LinearLikelihood(Likelihood):
     def _slices(self) -> list[slice]:
         dense_width = sum(group.design.dense_width for group in self.groups)
         most = min(max(_BLOCK_CELLS // max(dense_width, 1), 4096), _BLOCK_ROWS)
-        count = max(-(-self.n_rows // most), 1)
-        if count > 1 or self.n_rows * (dense_width + 8) > WORTH_THREADS:
-            count += -count % thread_count()  # an even share for each thread
-        return row_slices(self.n_rows, max(-(-self.n_rows // count), 1))
+        return even_slices(self.n_rows, most, self.n_rows * (dense_width + 8) > WORTH_THREADS)
 
     @cached_property
     def _blocks(self) -> list["LinearLikelihood"]:

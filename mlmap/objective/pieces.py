@@ -18,6 +18,7 @@ from mlmap.objective.workers import WORTH_THREADS, map_blocks, row_slices, threa
 
 Rows = slice | Array
 _NARROW = 256  # columns
+_UNLOCKED = 500  # cells of a result, past which NumPy releases the interpreter's lock
 
 
 class Piece(ABC):
@@ -196,9 +197,17 @@ class Dense(Piece):
 
 
 def product_of(a: Array, b: Array) -> Array:
-    """Return ``a @ b``, where `b` is large."""
-    # `dot` always lets other threads run, but copies a strided matrix; `matmul` does neither.
-    return np.dot(a, b) if b.flags.forc else a @ b
+    """Return ``a @ b``, where `b` is large, and let other threads run meanwhile."""
+    if b.flags.forc:  # otherwise `dot` would copy it
+        return np.dot(a, b)
+    # `matmul` keeps the interpreter's lock for a small result, so a long sum is taken in parts.
+    count = _UNLOCKED // max(len(a) * b.shape[1], 1) + 1
+    size = len(b) // count
+    if count == 1 or size < 16:
+        return a @ b
+    end = count * size
+    parts = a[:, :end].reshape(-1, count, size).swapaxes(0, 1) @ b[:end].reshape(count, size, -1)
+    return parts.sum(0) + a[:, end:] @ b[end:]
 
 
 class Codes(Piece):

@@ -99,3 +99,14 @@ def fold_blocks(function: Callable[[T], R], blocks: Sequence[T], add: Callable[[
 def row_slices(n_rows: int, size: int) -> list[slice]:
     """Cut `n_rows` into consecutive slices of at most `size`."""
     return [slice(start, min(start + size, n_rows)) for start in range(0, max(n_rows, 1), size)]
+
+
+def even_slices(n_rows: int, most: int, shared: bool = True) -> list[slice]:
+    """Cut `n_rows` into equal slices of at most `most`, and as many for each thread.
+
+    Rows that fit in one slice are cut only if they are worth being `shared`.
+    """
+    count = max(-(-n_rows // most), 1)
+    if (count > 1 or shared) and not getattr(_state, "worker", False):
+        count += -count % thread_count()
+    return row_slices(n_rows, max(-(-n_rows // count), 1))

@@ -248,7 +248,7 @@ def _all_finite(array: Array) -> bool:
         if array.ndim < 2 or is_resident(array):
             return bool(np.isfinite(array.sum()))
         lines = array.T if array.flags.f_contiguous else array
-        ones, size = np.ones(lines.shape[1], array.dtype), 2**22 // (lines.shape[1] or 1) + 1
+        ones, size = np.ones((1, lines.shape[1]), array.dtype), 2**22 // (lines.shape[1] or 1) + 1
         sums = map_blocks(
             lambda rows: product_of(ones, lines[rows].T).sum(), row_slices(len(lines), size)
         )
