@@ -6,11 +6,11 @@ from collections.abc import Callable
 import numpy as np
 
 from mlmap.inference.problem import Problem
-from mlmap.inference.verdict import Outcome, Verdict, judge
+from mlmap.inference.verdict import Outcome, Verdict, judge, strict_root
 from mlmap.objective.base import Array, Held, Objective, Point
 from mlmap.solvers.local import Manner, Solution, blur, filled, scales, signs
 from mlmap.solvers.progress import Progress
-from mlmap.solvers.proximal import Lasso, first_point, proximal_newton
+from mlmap.solvers.proximal import Lasso, Reached, first_point, head_start, proximal_newton
 from mlmap.solvers.strategy import WIDE, NotFinite, minimise, started, unit_of
 
 _DIGITS = range(1, 21)  # to which kinks are sharp in turn, for as long as that matters
@@ -82,14 +82,17 @@ def by_proximal(problem: Problem, progress: Progress) -> Outcome:
     """Minimise under the problem's L1 prior."""
     lasso, objective = problem.lasso, problem.objective
     assert lasso is not None
-    point = started(first_point(objective, problem.start))
-    unit, optimal = unit_of(point), False
+    start = (
+        problem.start if problem.kinked else head_start(objective, lasso, problem.start, progress)
+    )
+    point = started(first_point(objective, start))
+    unit, reached = unit_of(point), Reached(point, False)
     if not problem.kinked:
-        point, optimal = proximal_newton(objective, lasso, point, unit, progress)
-    rounded = None if optimal else objective.smoothed([point.x, problem.start])
+        reached = proximal_newton(objective, lasso, point, unit, progress)
+    rounded = None if reached.optimal else objective.smoothed([reached.point.x, problem.start])
     if rounded is None:
-        return _judged(problem, lasso, objective, point, optimal, unit)
-    return _sharpened(problem, lasso, rounded, point, unit, progress)
+        return _judged(problem, lasso, objective, reached, unit)
+    return _sharpened(problem, lasso, rounded, reached.point, unit, progress)
 
 
 def _sharpened(
@@ -104,16 +107,18 @@ def _sharpened(
     values: list[float] = []
     for digits in _DIGITS:
         objective = rounded(10.0**-digits)
-        point, optimal = proximal_newton(objective, lasso, objective.slope(point.x), unit, progress)
+        point, optimal, _ = proximal_newton(
+            objective, lasso, objective.slope(point.x), unit, progress
+        )
         values.append(point.value + lasso.value(point.x))
         if _is_sharp(objective, point, values, 8):
             break
     x, collapsed, own = point.x, _keeps_falling(values), problem.objective
     if not (collapsed or _on_kink(problem, objective, x)):
-        smooth, solved = proximal_newton(own, lasso, own.slope(x), unit, progress)
-        if solved:
-            return _judged(problem, lasso, own, smooth, solved, unit)
-    found = _judged(problem, lasso, objective, point, optimal, unit, collapsed)
+        smooth = proximal_newton(own, lasso, own.slope(x), unit, progress)
+        if smooth.optimal:
+            return _judged(problem, lasso, own, smooth, unit)
+    found = _judged(problem, lasso, objective, Reached(point, optimal), unit, collapsed)
     if optimal and not collapsed and found.verdict.status not in ("converged", "unidentified"):
         # The kinks may only be too sharp to probe.
         free, active = lasso.active(rounded(10.0**-_JUDGED), x)
@@ -128,17 +133,26 @@ def _judged(
     problem: Problem,
     lasso: Lasso,
     objective: Objective,
-    point: Point,
-    optimal: bool,
+    reached: Reached,
     unit: float,
     collapsed: bool = False,
 ) -> Outcome:
-    """Judge the coordinates that are not zero, given whether the zeros are `optimal`."""
+    """Judge the coordinates that are not zero, given whether the zeros are optimal."""
+    point, optimal, model = reached
     free, active = lasso.active(objective, point.x)
-    inner = (active.expand if active.size <= WIDE else active.slope)(point.x[free])
+    x, value = point.x[free], point.value + lasso.value(point.x)
+    # Where errors can wait, so can the exact Hessian: the solver's own may confirm a clear pass.
+    if optimal and model is not None and problem.is_large(len(free)):
+        tilt = (lasso.strength * np.sign(point.x - lasso.centre))[free]
+        if (
+            strict_root(active, Point(x, value, point.gradient[free] + tilt, model), unit)
+            is not None
+        ):
+            return Outcome(point.x, value, Verdict("converged"), point, scales(model), free)
+    inner = (active.expand if active.size <= WIDE else active.slope)(x)
     peak = np.zeros(active.size) if inner.hessian is None else scales(inner.hessian)
     solution = Solution(inner, peak, collapsed=collapsed)
     verdict = judge(problem, active, solution, unit, Held(objective, point.x, free))
     if not optimal and verdict.status == "converged":
         verdict = Verdict("stalled")
-    return Outcome(point.x, point.value + lasso.value(point.x), verdict, point, peak, free)
+    return Outcome(point.x, value, verdict, point, peak, free)

@@ -13,6 +13,8 @@ from mlmap.objective.parameters import Layout
 from mlmap.solvers.proximal import Lasso
 from mlmap.solvers.stochastic import SGD, sgd
 
+_LARGE = 5e6  # rows times parameters
+
 
 @dataclass(frozen=True)
 class Options:
@@ -58,6 +60,11 @@ class Problem:
     @property
     def has_prior(self) -> bool:
         return bool(self.priors) or self.lasso is not None
+
+    def is_large(self, size: int) -> bool:
+        """Whether errors for `size` parameters cost enough to wait until they are asked for."""
+        rows, costly = self.likelihood.n_rows or 0, self.likelihood.costly_curvature
+        return self.likelihood.in_memory and size * rows * (1 if costly else 0.1) > _LARGE
 
     def log_prior(self, x: Array) -> float:
         sharp = self.lasso.value(x) if self.lasso else 0.0

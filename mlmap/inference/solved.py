@@ -20,7 +20,6 @@ from mlmap.solvers.local import filled
 from mlmap.solvers.strategy import WIDE
 
 KINDS = ("observed", "expected", "HC0", "HC1", "HC2", "HC3")
-_LARGE = 5e6  # rows times parameters, past which default errors wait until they are asked for
 
 
 class Rows(NamedTuple):
@@ -196,10 +195,7 @@ class Solved:
     def errors_are_cheap(self) -> bool:
         if self.verdict.failed or self.verdict.root is not None:
             return True
-        likelihood, size = self.problem.likelihood, self.layout.size
-        cells = size * (likelihood.n_rows or np.inf) * (1 if likelihood.costly_curvature else 0.1)
-        large = likelihood.in_memory and likelihood.n_rows is not None and cells > _LARGE
-        return size <= WIDE and not large
+        return self.layout.size <= WIDE and not self.problem.is_large(self.layout.size)
 
     def record(self, nobs: float | None, history: list[float], **details: Any) -> Record:
         """Return what was found, in natural values and in words."""

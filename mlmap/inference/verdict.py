@@ -1,5 +1,6 @@
 """One verdict on any stopping point: is it a maximum, and if not, what is wrong."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -94,6 +95,17 @@ def judge(
     return case.dense(objective.expand(point.x) if point.hessian is None else point)
 
 
+def strict_root(objective: Objective, point: Point, unit: float) -> Array | None:
+    """Return the root of the inverse Hessian, if `point` is plainly a strict minimum."""
+    root = whiten(point.hessian)
+    if root is None or blur(point) > _BLURRED:
+        return None
+    slopes = point.gradient @ root
+    close = math.sqrt(slopes @ slopes) <= TOLERANCE * unit**0.5 / 50
+    lengths = probe_lengths(abs(slopes).max(initial=0.0), unit)
+    return root if close and is_quadratic(objective, point, root, lengths) else None
+
+
 class _Case:
     """One objective under examination."""
 
@@ -112,15 +124,10 @@ class _Case:
         objective, unit = self.objective, self.unit
         if not point.finite:
             return self.stalled(point._replace(hessian=None))
+        if (root := strict_root(objective, point, unit)) is not None:
+            return Verdict("converged", root)
         if blur(point) > _BLURRED:
             return self.spike(point)
-        root = whiten(point.hessian)
-        if root is not None:
-            slopes = point.gradient @ root
-            lengths = probe_lengths(abs(slopes).max(initial=0.0), unit)
-            close = np.linalg.norm(slopes) <= self.tolerance / 50
-            if close and is_quadratic(objective, point, root, lengths):
-                return Verdict("converged", root)
         noise = geometry.jitter(objective, point)
 
         def is_level(basis: Array, tolerance: float) -> bool:

@@ -69,6 +69,15 @@ class Objective(ABC):
         """Return a cheap stand-in from every `stride`-th row, or None where that does not pay."""
         return None
 
+    def sketch(self, x: Array, depth: int) -> Array | None:
+        """Estimate the Hessian from about `depth` rows a parameter, unless that does not pay."""
+        sample = self.thinned(5)
+        return None if sample is None else sample.expand(x).hessian
+
+    def glimpse(self) -> "Objective | None":
+        """Return a stand-in from a few adjacent rows, which is cheap but may be far from fair."""
+        return None
+
     def smoothed(self, points: Sequence[Array]) -> "Callable[[float], Objective] | None":
         """Return a map from a width to this objective with its kinks rounded that much.
 
@@ -194,6 +203,15 @@ class Sum(Objective):
     def thinned(self, stride: int) -> Objective | None:
         rows = self.terms[0].thinned(stride)
         return None if rows is None else Sum(rows, *self.terms[1:])
+
+    def glimpse(self) -> Objective | None:
+        rows = self.terms[0].glimpse()
+        return None if rows is None else Sum(rows, *self.terms[1:])
+
+    def sketch(self, x: Array, depth: int) -> Array | None:
+        rows = self.terms[0].sketch(x, depth)
+        others = (term.expand(x).hessian for term in self.terms[1:])
+        return None if rows is None else sum(others, rows)
 
     def smoothed(self, points: Sequence[Array]) -> Callable[[float], Objective] | None:
         makers = [term.smoothed(points) for term in self.terms]

@@ -74,6 +74,12 @@ class Condensed(LinearLikelihood):
     def thinned(self, stride: int) -> Objective | None:
         return self.few.thinned(stride)
 
+    def glimpse(self) -> Objective | None:
+        return self.few.glimpse()
+
+    def sketch(self, x: Array, depth: int) -> Array | None:
+        return self.few.sketch(x, depth)
+
     @property
     def costly_curvature(self) -> bool:
         return self.few.costly_curvature

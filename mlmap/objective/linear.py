@@ -30,6 +30,7 @@ from mlmap.objective.kernel import RowDensity
 from mlmap.objective.pieces import Dense, Ones, Rows
 from mlmap.objective.program import Program
 from mlmap.objective.workers import WORTH_THREADS, even_slices, fold_blocks, map_blocks
+from mlmap.randomness import generator
 
 _BLOCK_CELLS = 2**20  # 8 MB, which stays in cache between the two products of a gradient
 _BLOCK_ROWS = 2**16
@@ -181,11 +182,32 @@ class LinearLikelihood(Likelihood):
     def expand(self, x: Array) -> Point:
         return self._fold(x, 2, True)
 
-    def curvature(self, x: Array) -> Curvature:
-        def bends(block: LinearLikelihood) -> Array:
-            return -block._weighted(block._rows(block._loaded(), x, 2)[1 + self.density.n_slots :])
+    def _bends(self, designs: list[Design], x: Array) -> Array:
+        return -self._weighted(self._rows(designs, x, 2)[1 + self.density.n_slots :])
 
-        return self.operator(map_blocks(bends, self.blocks))
+    def curvature(self, x: Array) -> Curvature:
+        return self.operator(map_blocks(lambda part: part._bends(part._loaded(), x), self.blocks))
+
+    def glimpse(self) -> Objective | None:
+        if self.n_rows < 10_000:
+            return None
+        return self.take(slice(0, self.n_rows // 8)).standing_for(self.total_weight or 0.0)
+
+    def sketch(self, x: Array, depth: int) -> Array | None:
+        # So many rows cost little beside the pass that finds their curvature.
+        share = max(depth * self.size / self.n_rows, 5 / self.size)
+        if share > 0.6:
+            return None
+        return fold_blocks(lambda block: block._sketch(x, share), self.blocks, np.add)
+
+    def _sketch(self, x: Array, share: float) -> Array:
+        """Return the Hessian from a `share` of the rows, drawn in proportion to curvature."""
+        designs = self._loaded()
+        bends = self._bends(designs, x)
+        sizes = abs(bends)
+        chance = np.minimum(share * np.mean(sizes / (sizes.mean(1)[:, None] + 1e-300), 0), 1.0)
+        rows = np.flatnonzero(~(generator(0).random(self.n_rows) >= chance))  # NaN stays in
+        return self._gram([design.take(rows) for design in designs], bends[:, rows] / chance[rows])
 
     def operator(self, bends: Sequence[Array]) -> Curvature:
         """Return the curvature that has these second derivatives, block by block, in its slots."""
@@ -314,7 +336,7 @@ class LinearLikelihood(Likelihood):
     @property
     def costly_curvature(self) -> bool:
         dense = sum(group.count * group.design.dense_width for group in self.groups)
-        return dense > 30 and dense * self.n_rows > 2**20
+        return dense > 30 and dense * self.n_rows > 2**19
 
     @property
     def arrays(self) -> list[Any]:

@@ -14,7 +14,7 @@ from scipy import sparse
 
 from mlmap.objective.base import Array
 from mlmap.objective.devices import rows_of
-from mlmap.objective.workers import WORTH_THREADS, map_blocks, row_slices, thread_count
+from mlmap.objective.workers import WORTH_THREADS, even_slices, map_blocks
 
 Rows = slice | Array
 _NARROW = 256  # columns
@@ -181,18 +181,19 @@ class Dense(Piece):
 
     def select(self, columns: Array) -> Piece:
         shift = None if self.shift is None else self.shift[columns]
-        source, by_column = np.asarray(self.source), self.by_column
-        chosen = np.empty((self.n_rows, len(columns)), source.dtype, "F" if by_column else "C")
+        source = np.asarray(self.source)
+        if not source.flags.forc:  # `take` would first copy all of it
+            return Dense(source[:, columns], shift, self.far)
+        chosen = np.empty_like(source, shape=(self.n_rows, len(columns)))
 
-        def fill(rows: slice) -> None:
-            if by_column:
-                for k, column in enumerate(columns):
-                    chosen[rows, k] = source[rows, column]
+        def fill(part: slice) -> None:
+            if source.flags.c_contiguous:
+                source[part].take(columns, 1, chosen[part], "clip")
             else:
-                source[rows].take(columns, 1, chosen[rows], "clip")
+                source.T.take(columns[part], 0, chosen.T[part], "clip")
 
-        shares = thread_count() if chosen.size > WORTH_THREADS else 1
-        map_blocks(fill, row_slices(self.n_rows, self.n_rows // shares + 1))
+        count = self.n_rows if source.flags.c_contiguous else len(columns)
+        map_blocks(fill, even_slices(count, count + 1, chosen.size > WORTH_THREADS))
         return Dense(chosen, shift, self.far)
 
 
