@@ -11,17 +11,21 @@ from mlmap.families.family import Family
 from mlmap.families.quantiles import invert_cdf
 from mlmap.objective.special import log, log_gamma
 
-_TERMS = np.arange(40.0)
+_TERMS = 40
 
 
-def _counts(peak: Any, spread: Any, xp: Any) -> tuple[Any, Any]:
-    """Return the numbers of amounts that carry a bell-shaped series, and the stride between them.
+def _stride(peak: Any, power: Any, xp: Any) -> Any:
+    """Return k such that every k-th term of the series, times k, gives its sum to ten digits.
 
-    A sum over every k-th term of so smooth a series, times k, is exact to rounding.
+    The terms make a bell of variance ``peak * (power - 1)``, which is more skewed near power 2.
     """
-    stride = xp.maximum(xp.floor(0.85 * spread), 1.0)
-    first = xp.maximum(xp.round(peak - 17 * stride), 1.0)
-    return first[..., None] + stride[..., None] * _TERMS, stride
+    return xp.floor(xp.sqrt(xp.maximum((0.66 * peak - 3.6 * (power - 1)) * (power - 1), 1.0)))
+
+
+def _counts(peak: Any, stride: Any, terms: int, xp: Any) -> Any:
+    """Return so many numbers of amounts around the peak."""
+    first = xp.maximum(xp.round(peak - 0.45 * terms * stride), 1.0)
+    return first[..., None] + stride[..., None] * np.arange(float(terms))
 
 
 def _log_prob(y: Any, log_mean: Any, phi: Any, log_phi: Any, power: Any) -> Any:
@@ -29,7 +33,8 @@ def _log_prob(y: Any, log_mean: Any, phi: Any, log_phi: Any, power: Any) -> Any:
     shape, log_y = (2 - power) / (power - 1), log(jnp.where(y > 0, y, 1.0))
     log_z = shape * (log_y - log(power - 1)) - (1 + shape) * log_phi - log(2 - power)
     peak = lax.stop_gradient(jnp.exp((2 - power) * log_y - log_phi) / (2 - power))
-    counts, stride = _counts(peak, lax.stop_gradient(jnp.sqrt(peak * (power - 1))), jnp)
+    stride = _stride(peak, lax.stop_gradient(power), jnp)
+    counts = _counts(peak, stride, _TERMS, jnp)
     terms = counts * log_z - log_gamma(counts + 1) - log_gamma(counts * shape)
     top = lax.stop_gradient(terms.max())
     series = top + log(stride * jnp.exp(terms - top).sum()) - log_y
@@ -43,7 +48,7 @@ class _Distribution:
     """The part of a frozen SciPy distribution that mlmap uses."""
 
     def __init__(self, _: Any, mean: Any, phi: Any, power: Any) -> None:
-        self.centre, self.variance = mean, phi * mean**power
+        self.centre, self.variance, self.power = mean, phi * mean**power, power
         self.rate = mean ** (2 - power) / (phi * (2 - power))
         self.shape, self.scale = (2 - power) / (power - 1), phi * (power - 1) * mean ** (power - 1)
 
@@ -54,7 +59,9 @@ class _Distribution:
         return self.variance
 
     def cdf(self, y: Any) -> Any:
-        counts, stride = _counts(self.rate, np.sqrt(self.rate), np)
+        stride = np.where(self.rate > 40, _stride(self.rate, self.power, np), 1.0)  # clear of zero
+        terms = 20 * np.sqrt(self.rate) / stride  # as the Poisson chances make a wider bell
+        counts = _counts(self.rate, stride, int(terms[np.isfinite(terms)].max(initial=_TERMS)), np)
         chances = np.exp(
             counts * np.log(self.rate)[..., None]
             - special.gammaln(counts + 1)
