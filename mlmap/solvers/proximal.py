@@ -146,9 +146,13 @@ def _newton(
         step = _solve_model(hessian, point.gradient, offset, lasso.strength)
         change = lasso.strength @ (abs(offset + step) - abs(offset))
         gain, before = -float(point.gradient @ step + change), gain
-        left = gain * min(max(2 * gain / before, 1e-3), 1.0) if 0 < before < np.inf else np.inf
-        if left < enough and not share:  # after this step, at the pace of the last
-            return _finished(point, hessian, lasso.centre + (offset + step)), left, hessian
+        x = lasso.centre + (offset + step)
+        if before < np.inf and not share and (left := _left(gain, before, costly)) < enough:
+            if (abs(x - point.x) <= 1e-3 * (1 + abs(x))).all():  # not a leap along a plateau
+                forecast = Quadratic(point._replace(hessian=hessian)).slope(x)
+                return forecast._replace(hessian=point.hessian), left, hessian
+            if gain < enough:
+                break
         evaluate = objective.slope if costly else objective.expand
         trial, whole = _backtrack(evaluate, lasso, point, step, gain)
         # Down a spike, the peak becomes narrower than floating point can resolve.
@@ -163,11 +167,10 @@ def _newton(
     return point, gain, hessian
 
 
-def _finished(point: Point, hessian: Array, x: Array) -> Point:
-    """Return the model's forecast at `x`, unless that is a leap along a plateau."""
-    if (abs(x - point.x) > 1e-3 * (1 + abs(x))).any():
-        return point
-    return Quadratic(point._replace(hessian=hessian)).slope(x)._replace(hessian=point.hessian)
+def _left(gain: float, before: float, stale: bool) -> float:
+    """Forecast what a step will leave to gain. Its pace rises, unless the Hessian is `stale`."""
+    pace = min(max(2 * gain / before, 1e-3), 1.0) if before > 0 else 1.0
+    return gain * (pace if stale else pace**2)
 
 
 def _updated(hessian: Array, move: Array, change: Array) -> Array:

@@ -18,6 +18,7 @@ MAX_STEPS = 1500
 # Newton step reaches rounding level; below EXACT there is no need of it.
 CLOSE, EXACT = 1e-12, 1e-19
 _FADED = 1e-5
+_UNSEEN = 1e-15  # below this, a step changes neither the value nor the Hessian enough to look again
 # A value, a coordinate or its scale past this has run away, and soon its derivatives overflow.
 DIVERGED = 1e50
 LEAP = 5.0  # times its size: the most that a cautious step moves a coordinate
@@ -77,23 +78,44 @@ class Model(NamedTuple):
         root = directions / np.sqrt(np.maximum(abs(values), 1e-300))
         return cls(values, directions, slopes[live], root)
 
+
+class _Plain(NamedTuple):
+    """Newton's step where the Hessian is plainly positive definite, which needs no eigenbasis."""
+
+    step: Array
+    length: float
+    root: Array
+
     @classmethod
-    def along_newton(cls, point: Point, scale: Array, radius: float) -> "Model | None":
-        """Return the model along Newton's step alone, if that is plain and within `radius`."""
+    def at(cls, point: Point, scale: Array, radius: float) -> "_Plain | None":
         root = whiten(point.hessian)
         if root is None:
             return None
-        step = -root @ (point.gradient @ root)
-        length, slope = math.hypot(*(scale * step).tolist()), float(point.gradient @ step)
-        if not 0 < length < radius:
-            return None
-        slopes = np.array([slope / length])
-        return cls(-slopes / length, step[:, None] / length, slopes, root)
+        step = root @ -(point.gradient @ root)
+        length = math.hypot(*(scale * step).tolist())
+        return cls(step, length, root) if length < radius else None
 
-    def decrement(self, gradient: Array) -> float:
-        """Return the squared Newton decrement that this gradient would have."""
-        whitened = gradient @ self.root
-        return float(whitened @ whitened)
+    def search(
+        self, objective: Objective, point: Point, decrement: float, radius: float, unit: float
+    ) -> tuple[Point | None, float, bool]:
+        """Take the step if it gains much as promised, and otherwise search along it."""
+        trial = objective.expand(point.x + self.step)
+        gain, rounding = point.value - trial.value, 100 * EPS * abs(point.value)
+        if (
+            trial.finite
+            and gain > decrement / 8 - rounding
+            and _decrement(self, trial) < decrement / 2
+        ):
+            return trial, max(radius, 3 * self.length), True
+        slopes, direction = np.array([-decrement / self.length]), self.step / self.length
+        model = Model(-slopes / self.length, direction[:, None], slopes, self.root)
+        return _search(objective, point, model, radius, unit, trial)
+
+
+def _decrement(model: Model | _Plain, point: Point) -> float:
+    """Return the squared Newton decrement that the point's gradient has under the model."""
+    whitened = point.gradient @ model.root
+    return float(whitened @ whitened)
 
 
 def trust_region(
@@ -111,37 +133,52 @@ def trust_region(
     bold = manner is Manner.BOLD
     peak, radius, last, fading = scales(point.hessian), 0.0, point, np.inf
     for _ in range(MAX_STEPS):
-        scale = filled(peak, point.x)
+        scale = peak if peak.all() else filled(peak, point.x)
         reach = radius or first_radius(point.x, scale, point.gradient / scale, bold)
         if not bold:  # a coordinate that happens to have no effect here must not leap away
             scale = np.clip(reach / (LEAP * (1 + abs(point.x))), scale, 1e8 * scale)
-        model = Model.along_newton(point, scale, reach) if bold else None
-        model = model or Model.at(objective, point, scale)
-        decrement = model.decrement(point.gradient)
-        if not len(model.values) or (decrement < enough * unit and model.values.min() > 0):
+        model = (bold and _Plain.at(point, scale, reach)) or Model.at(objective, point, scale)
+        decrement = _decrement(model, point)
+        if decrement < enough * unit and (isinstance(model, _Plain) or (model.values > 0).all()):
             break
         # Where gains fade away, rounding takes over. Its false gains must not draw the search on.
         if fading < _FADED * unit and not decrement < 0.7 * fading:
             return Solution(last, peak)
-        if manner is Manner.WARY and decrement > unit:
-            model = model._replace(values=abs(model.values))
-        radius = radius or first_radius(point.x, scale, point.gradient / scale, bold)
-        trial, radius, newton = _search(objective, point, model, radius, unit)
+        radius = radius or (reach if bold else first_radius(point.x, scale, None, bold))
+        if isinstance(model, Model):
+            if manner is not Manner.CAUTIOUS and decrement > unit:
+                model = model._replace(values=abs(model.values))
+            trial, radius, newton = _search(objective, point, model, radius, unit)
+        elif decrement < _UNSEEN * unit:
+            return Solution(
+                Point(point.x + model.step, point.value, 0 * point.x, point.hessian), peak
+            )
+        else:
+            trial, radius, newton = model.search(objective, point, decrement, radius, unit)
         if trial is None:
             break
         last, fading = point, decrement if newton else np.inf
         point, peak = trial, np.maximum(peak, scales(trial.hessian))
         progress.step(point.value)
-        if max(peak.max(), abs(point.x).max(), -point.value) > DIVERGED or fading < CLOSE * unit:
+        largest = max(np.maximum(peak, abs(point.x)).max(), -point.value)
+        if largest > DIVERGED or fading < CLOSE * unit:
             break
     return Solution(point, peak)
 
 
 def _search(
-    objective: Objective, point: Point, model: Model, radius: float, unit: float
+    objective: Objective,
+    point: Point,
+    model: Model,
+    radius: float,
+    unit: float,
+    tried: Point | None = None,
 ) -> tuple[Point | None, float, bool]:
-    """Shrink the radius until a step is good, and say if it was Newton's. There may be none."""
-    decrement, rounding = model.decrement(point.gradient), 100 * EPS * abs(point.value)
+    """Shrink the radius until a step is good, and say if it was Newton's. There may be none.
+
+    Newton's own step may have been `tried` already.
+    """
+    decrement, rounding = _decrement(model, point), 100 * EPS * abs(point.value)
     evaluate = objective.slope if objective.costly_curvature else objective.expand
     while True:
         step, newton = descent(model.values, model.slopes, radius)
@@ -149,14 +186,14 @@ def _search(
         x, length = point.x + model.directions @ step, math.sqrt(step @ step)
         if not promised > EXACT * unit / 4 or (x == point.x).all():
             return None, radius, False
-        trial = evaluate(x)
+        trial, tried = tried if tried and newton else evaluate(x), None
         finite = trial.finite
         ratio = (point.value - trial.value) / promised if finite else -np.inf
         # Near the optimum the value is all rounding, so the slope, with more digits, judges.
         near = max(decrement, trial.value - point.value) < max(0.1 * unit, 10 * rounding)
         erratic = newton and finite and decrement < 1e-6 * unit and abs(ratio - 1) > 0.9
         is_noise = erratic or (promised < rounding and (newton or decrement < _FADED * unit))
-        if newton and near and finite and model.decrement(trial.gradient) < 0.5 * decrement:
+        if newton and near and finite and _decrement(model, trial) < 0.5 * decrement:
             ratio = 1.0
         elif is_noise:
             return None, radius, False
@@ -178,6 +215,8 @@ def _corrected(objective: Objective, model: Model, step: Array, trial: Point) ->
     for _ in range(2):
         move = (forecast - trial.gradient @ model.directions) / (abs(model.values) + shift)
         move = np.where(abs(move) < reach / 2, move, 0.0)
+        if not move.any():
+            break
         other = objective.expand(trial.x + model.directions @ move)
         if not (other.finite and other.value < trial.value):
             break
