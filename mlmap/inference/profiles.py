@@ -15,6 +15,7 @@ from mlmap.inference.problem import Options
 from mlmap.inference.sandwich import square_root
 from mlmap.inference.search import nearby_optimum, search
 from mlmap.inference.solved import Solved
+from mlmap.inference.verdict import Outcome
 from mlmap.objective.base import Array, Curvature, Objective, Point, add_points
 from mlmap.solvers.local import filled
 from mlmap.solvers.progress import Progress
@@ -91,21 +92,21 @@ class Profile:
         """Return the point of the profile near `value`, where `slope` is expected, or None."""
         stiffness = _STIFFNESS / self.error**2
         spring = Spring(self.quantity, value + slope / stiffness, stiffness)
-        problem = self.solved.problem
+        problem, top = self.solved.problem, self.solved.outcome
         pulled = replace(
             problem, priors=[*problem.priors, spring], start=start, nearly_convex=True, warm=True
         )
         self.progress.step()
         # From the top, the quadratic model knows the way.
         guess = start + (value - self.top.value) * self.tangent if start is self.top.x else start
-        found = nearby_optimum(replace(pulled, start=guess), self.solved.outcome)
+        found: Point | Outcome | None = nearby_optimum(replace(pulled, start=guess), top)
         if found is None:
-            outcome = search(pulled, Options(), Progress(False))
-            if outcome.verdict.status == "not_converged":
+            found = search(pulled, Options(), Progress(False))
+            if found.verdict.status == "not_converged":
                 return None
-        x = outcome.x if found is None else found.x
-        reached = self.quantity.slope(x).value
-        fall = problem.value(x) - self.solved.outcome.value
+        x, reached = found.x, self.quantity.slope(found.x).value
+        stored = stiffness * (spring.anchor - reached) ** 2 / 2  # if large, it costs digits
+        fall = (found.value - stored if stored < 1 else problem.value(x)) - top.value
         if fall < -1e-3:
             raise ValueError(
                 f"Profiling found a log-posterior higher by {-fall:.3g}, so this fit is only a "

@@ -52,7 +52,10 @@ class Record:
 
 def length(rows: Array) -> Array:
     """Return the norm of each row, without overflow or underflow."""
-    largest = abs(rows).max(-1, initial=0.0)
+    lengths = np.sqrt(np.einsum("...i,...i->...", rows, rows))
+    if not rows.size or 1e-140 < lengths.min() <= lengths.max() < 1e140:
+        return lengths
+    largest = abs(rows).max(-1)
     with np.errstate(invalid="ignore"):
         return largest * np.linalg.norm(
             rows / np.where(largest > 0, largest, 1.0)[..., None], axis=-1
@@ -61,6 +64,8 @@ def length(rows: Array) -> Array:
 
 def inestimable(along_loose: Array, along_root: Array) -> Array:
     """Return which quantities owe most of their uncertainty to directions with no maximum."""
+    if not along_loose.size:
+        return np.zeros(along_loose.shape[:-1], bool)
     return length(along_loose) > length(along_root)
 
 

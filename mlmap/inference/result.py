@@ -151,7 +151,7 @@ class Fit:
     def _table(self, errors: Errors, level: float) -> pd.DataFrame:
         record, stderr = self._record, self._stderr(errors)
         ends = wald.limits(record.values, stderr, wald.critical(level, errors.dof), record.bounds)
-        return wald.table(record.names, record.values, stderr, errors.dof, ends)
+        return wald.table(wald.labelled(record.names), record.values, stderr, errors.dof, ends)
 
     def _entries(self, names: Any) -> list[int]:
         """Return the places of flat names. A leaf's name stands for all its entries."""
@@ -209,7 +209,8 @@ class Fit:
             quantities = [parameter_on_line(solved.layout, entries[k]) for k in free]
             limits = _profile_limits(solved, quantities, level, progress)
             ends[:, free] = from_line(limits, *record.bounds[:, entries][:, free])
-        return pd.DataFrame(ends.T, [record.names[i] for i in entries], ["lower", "upper"])
+        labels = wald.labelled([record.names[i] for i in entries])
+        return pd.DataFrame(ends.T, labels, wald.labelled(["lower", "upper"]))
 
     @staticmethod
     def _check_method(method: str, level: float, kind: str | None, cluster: Any) -> None:
@@ -308,7 +309,7 @@ class Fit:
                 for k in range(len(value))
             ]
             ends = _profile_limits(solved, quantities, level, progress)
-        return wald.table(derived.names, value, stderr, errors.dof, ends)
+        return wald.table(wald.labelled(derived.names), value, stderr, errors.dof, ends)
 
     def _delta(self, jacobian: Array, errors: Errors) -> Array:
         """Return the standard errors of quantities that have this Jacobian."""

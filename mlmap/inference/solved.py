@@ -41,6 +41,7 @@ class Solved:
         self.problem, self.outcome = problem, outcome
         self.rows = rows or Rows(lambda: [SimpleNamespace(likelihood=problem.likelihood)])
         self.layout, self.x, self.verdict = problem.layout, outcome.x, outcome.verdict
+        self.values = self.layout.values(self.x)
         self.free = np.arange(self.layout.size) if outcome.free is None else outcome.free
 
     def check_unchanged(self) -> None:
@@ -67,6 +68,8 @@ class Solved:
 
     def embedded(self, directions: Array | None) -> Array:
         """Return directions over the active coordinates as directions over all."""
+        if directions is not None and self.outcome.free is None:
+            return directions
         whole = np.zeros((self.layout.size, 0 if directions is None else directions.shape[1]))
         if directions is not None:
             whole[self.free] = directions
@@ -200,17 +203,16 @@ class Solved:
     def record(self, nobs: float | None, history: list[float], **details: Any) -> Record:
         """Return what was found, in natural values and in words."""
         layout, verdict, x = self.layout, self.verdict, self.x
-        root, loose, null = (
-            layout.push(x, self.embedded(part))
-            for part in (verdict.root, verdict.loose, verdict.null)
-        )
+        loose, null = (layout.push(x, self.embedded(d)) for d in (verdict.loose, verdict.null))
+        root = layout.push(x, self.embedded(verdict.root if loose.size or null.size else None))
         at_fault = inestimable(loose, root)
         at_fault[layout.owners[self.free[verdict.axes]]] = True
         unknown = (at_fault | verdict.failed) & ~layout.held
-        unknown[np.delete(layout.owners, self.free)] = True  # an exact zero has no error
-        values, entries = layout.values(x), np.flatnonzero(at_fault)
+        if self.outcome.free is not None:
+            unknown[np.delete(layout.owners, self.free)] = True  # an exact zero has no error
+        values, entries = self.values, at_fault.nonzero()[0]
         flagged = [layout.names[i] for i in entries]
-        ridge = [layout.names[i] for i in np.flatnonzero(inestimable(null, root))]
+        ridge = [layout.names[i] for i in inestimable(null, root).nonzero()[0]]
         log_posterior, caveat = -self.outcome.value, self.problem.likelihood.caveat
         record = Record(
             names=layout.names,
@@ -263,4 +265,4 @@ def _inflation(leverages: Array, kind: str | None) -> Array:
             f"{kind} is undefined: row {leverages.argmax()} has leverage 1, so it alone determines "
             'a coefficient. Use kind="HC1", or merge its level with another.'
         )
-    return (1 - leverages) ** (-1 if kind == "HC2" else -2)
+    return 1 / (1 - leverages) ** (1 if kind == "HC2" else 2)

@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,16 @@ from mlmap.objective.base import Array
 from mlmap.objective.constraints import from_line, to_line
 
 COLUMNS = pd.Index(["estimate", "stderr", "statistic", "p_value", "lower", "upper"])
+
+
+def labelled(names: Sequence[Any]) -> pd.Index:
+    """Return `names` as an index of the caller's own."""
+    return _index(tuple(names)).copy()
+
+
+@lru_cache(8)  # pandas takes longer over a new index of text than a small fit does over a step
+def _index(names: tuple[Any, ...]) -> pd.Index:
+    return pd.Index(list(names))
 
 
 def check_level(level: float) -> None:
@@ -42,7 +53,7 @@ def limits(value: Array, error: Array, reach: Any, bounds: Any = (-np.inf, np.in
     return np.where(np.isnan(error), np.nan, np.where(error == 0, value, ends))
 
 
-def table(index: Sequence[Any], value: Array, error: Array, dof: Any, ends: Array) -> pd.DataFrame:
+def table(index: pd.Index, value: Array, error: Array, dof: Any, ends: Array) -> pd.DataFrame:
     """Return estimates with their two-sided tests against zero and their interval `ends`."""
     with np.errstate(all="ignore"):
         statistic = np.where(error > 0, value / error, np.nan)

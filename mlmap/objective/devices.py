@@ -1,5 +1,6 @@
 """Decide where a likelihood's rows live, and put them there."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -85,7 +86,7 @@ def chosen(device: Any, arrays: Sequence[Any]) -> Placement | None:
     if resident:
         largest = max(resident, key=lambda array: array.size)
         return Placement(tuple(sorted(largest.devices(), key=lambda d: d.id)))
-    cells = sum(np.prod(array.shape) for array in arrays if array is not None)
+    cells = sum(math.prod(array.shape) for array in arrays if array is not None)
     return requested("gpu") if cells >= _WORTH_MOVING and jax.default_backend() == "gpu" else None
 
 

@@ -14,7 +14,7 @@ from mlmap.objective.derivatives import Block, Derivatives, differences, estimat
 from mlmap.objective.graph import Graph
 from mlmap.objective.probes import index_out_of_range, seems_independent
 from mlmap.objective.program import Program
-from mlmap.objective.workers import fold_blocks, row_slices
+from mlmap.objective.workers import fold_blocks, row_slices, stream_blocks
 from mlmap.randomness import generator
 
 _BLOCK_BYTES = 4 * 2**20  # so that the gradient's second read of a block comes from cache
@@ -165,6 +165,11 @@ class FunctionLikelihood(Likelihood):
             return fold_blocks(lambda rows: function(self._block(rows)), self._slices, operator.add)
         return fold_blocks(function, self._kept_blocks, operator.add)
 
+    def _each(self, function: Callable[[Block], Array]) -> Iterator[Array]:
+        if self.placement is None and self._kept_blocks:
+            return stream_blocks(function, self._kept_blocks)
+        return map(function, self.blocks())
+
     def slope(self, x: Array) -> Point:
         if self.derivatives.cheap and self.caveat is None and len(self._slices) == 1:
             return self._curve(x, np.zeros((self.size, 0)))[0]
@@ -209,12 +214,12 @@ class FunctionLikelihood(Likelihood):
         return self.size > 8 and self.size * cells > 2**21
 
     def log_densities(self, x: Array) -> Array:
-        values = [np.atleast_1d(self.derivatives.values(x, block)) for block in self.blocks()]
+        values = list(self._each(lambda block: np.atleast_1d(self.derivatives.values(x, block))))
         return np.concatenate(values)[: self.length if self.independent else None]
 
     def scores(self, x: Array, basis: Array) -> Iterator[tuple[slice, Array]]:
-        for rows, block in zip(self._slices, self.blocks()):
-            yield rows, self.derivatives.scores(x, block, basis)[: rows.stop - rows.start]
+        found = self._each(lambda block: self.derivatives.scores(x, block, basis))
+        return ((rows, part[: rows.stop - rows.start]) for rows, part in zip(self._slices, found))
 
     def reweighted(self, weights: Array) -> "FunctionLikelihood":
         return self._with(weights=weights)

@@ -29,7 +29,13 @@ from mlmap.objective.function import FunctionLikelihood
 from mlmap.objective.kernel import RowDensity
 from mlmap.objective.pieces import Dense, Ones, Rows
 from mlmap.objective.program import Program
-from mlmap.objective.workers import WORTH_THREADS, even_slices, fold_blocks, map_blocks
+from mlmap.objective.workers import (
+    WORTH_THREADS,
+    even_slices,
+    fold_blocks,
+    map_blocks,
+    stream_blocks,
+)
 from mlmap.randomness import generator
 
 _BLOCK_CELLS = 2**20  # 8 MB, which stays in cache between the two products of a gradient
@@ -104,16 +110,13 @@ class LinearLikelihood(Likelihood):
     def _loaded(self) -> list[Design]:
         return [group.design.loaded() for group in self.groups]
 
-    def _forward(self, designs: list[Design], vectors: Array) -> list[Array]:
-        """Return each group's slots for each row of `vectors`, as (vectors, count, rows)."""
-        products = (
-            design.matvec(vectors[:, part].reshape(len(vectors) * count, design.width))
-            for design, (_, count, _), part in zip(designs, self.groups, self.parts)
-        )
-        return [
-            product.reshape(len(vectors), group.count, product.shape[-1])
-            for product, group in zip(products, self.groups)
-        ]
+    def _moves(self, designs: list[Design], vectors: Array) -> list[Array]:
+        """Return each slot's move for each row of `vectors`, as (vectors, rows)."""
+        moves: list[Array] = []
+        for design, (_, count, _), part in zip(designs, self.groups, self.parts):
+            product = design.matvec(vectors[:, part].reshape(len(vectors) * count, design.width))
+            moves.extend(product.reshape(len(vectors), count, product.shape[-1]).swapaxes(0, 1))
+        return moves
 
     def _backward(self, designs: list[Design], slopes: Array) -> Array:
         """Return the gradients that follow from slopes of shape (vectors, slots, rows)."""
@@ -224,7 +227,7 @@ class LinearLikelihood(Likelihood):
 
     def _times(self, bends: Array, vectors: Array) -> Array:
         designs = self._loaded()
-        moves = [line for group in self._forward(designs, vectors) for line in group.swapaxes(0, 1)]
+        moves = self._moves(designs, vectors)
         slopes = np.zeros((len(vectors), len(moves), self.n_rows))
         for (i, j), bend in zip(self.density.pairs, bends):
             slopes[:, i] += bend * moves[j]
@@ -273,13 +276,17 @@ class LinearLikelihood(Likelihood):
     def slot_moves(self, basis: Array) -> Iterator[tuple[slice, list[Array]]]:
         """Yield, by block, how each slot moves along each column of `basis`: (columns, rows)."""
         for rows, block in zip(self._slices, self.blocks):
-            groups = block._forward(block._loaded(), basis.T)
-            yield rows, [line for group in groups for line in group.swapaxes(0, 1)]
+            yield rows, block._moves(block._loaded(), basis.T)
 
     def scores(self, x: Array, basis: Array) -> Iterator[tuple[slice, Array]]:
-        for block, (rows, moves) in zip(self.blocks, self.slot_moves(basis)):
-            slopes = block._rows(block._loaded(), x, self._first_order)[1:]
-            yield rows, total([move * slope for move, slope in zip(moves, slopes)]).T
+        def of(block: LinearLikelihood) -> Array:
+            designs = block._loaded()
+            slopes = block._rows(designs, x, self._first_order)[1:]
+            return total(
+                [move * slope for move, slope in zip(block._moves(designs, basis.T), slopes)]
+            ).T
+
+        return zip(self._slices, stream_blocks(of, self.blocks))
 
     def reweighted(self, weights: Array) -> "LinearLikelihood":
         return LinearLikelihood(self.density, self.predictors, self.columns, weights)

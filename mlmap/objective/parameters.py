@@ -44,6 +44,11 @@ class Shape:
         places, treedef = jax.tree.flatten(data["tree"])
         return cls(treedef, np.argsort(places).tolist(), data["shapes"])
 
+    def under(self, key: str) -> "Shape":
+        """Return the shape of a dict that holds this pytree alone."""
+        tree = {key: self.assemble(range(len(self.shapes)))}
+        return Shape(jax.tree.structure(tree), self.order, self.shapes)
+
     def assemble(self, leaves: Sequence[Any]) -> Any:
         """Return the pytree of these leaves, which come in the order that the user wrote them."""
         return self.treedef.unflatten([leaf for _, leaf in sorted(zip(self.order, leaves))])
@@ -101,6 +106,8 @@ class Layout:
 
     def push(self, x: Array, directions: Array) -> Array:
         """Return how the flat natural values move along each column of `directions`."""
+        if not directions.shape[1]:
+            return np.zeros((self.natural_slices[-1].stop, 0))
         pairs = zip(self.leaves, self.free_slices)
         with np.errstate(all="ignore"):
             return np.concatenate([leaf.push(x[part], directions[part]) for leaf, part in pairs])
@@ -109,7 +116,8 @@ class Layout:
     def lines(self) -> tuple[Any, Array]:
         """``A, b`` with ``to_line`` of the natural values ``A @ x + b``; b is NaN where not."""
         matrices, origins = zip(*(leaf.lines() for leaf in self.leaves))
-        return sparse.csr_array(sparse.block_diag(matrices)), np.concatenate(origins)
+        matrix = matrices[0] if len(matrices) == 1 else sparse.block_diag(matrices)
+        return sparse.csr_array(matrix), np.concatenate(origins)
 
     @cached_property
     def names(self) -> list[str]:

@@ -63,8 +63,13 @@ def serial_blas() -> Iterator[None]:
 
 def map_blocks(function: Callable[[T], R], blocks: Sequence[T]) -> list[R]:
     """Return ``function(block)`` for each block, in order."""
-    parts = fold_blocks(lambda block: [function(block)], blocks, lambda a, b: a + b)
-    return list(parts)
+    return fold_blocks(lambda block: [function(block)], blocks, lambda a, b: a + b)
+
+
+def stream_blocks(function: Callable[[T], R], blocks: Sequence[T]) -> Iterator[R]:
+    """Yield what `map_blocks` returns, with no more in memory than one result a thread."""
+    for turn in row_slices(len(blocks), thread_count()):
+        yield from map_blocks(function, blocks[turn])
 
 
 def fold_blocks(function: Callable[[T], R], blocks: Sequence[T], add: Callable[[R, R], R]) -> R:

@@ -82,12 +82,9 @@ def fit_curve(
             "fit each process's rows alone, pass device=jax.local_devices()[0]."
         )
     layout = Layout.of(init, root="coef")
-    inputs = Inputs(
-        lambda free, x: function(layout.natural(free), x),
-        layout.size,
-        Dataset(x),
-        None if isinstance(y, str) else len(y),
-    )
+    mean = MeanFunction(function, layout.shape.under("coef"), len(layout.names))
+    inputs = Inputs(mean, mean.size, Dataset(x), None if isinstance(y, str) else len(y))
+    mean.training = inputs.program
     if not isinstance(y, str) and len(as_column(y)) != inputs.n_rows:
         raise ValueError(
             f"{LABEL.capitalize()} returns {inputs.n_rows} values for this x, but y has {len(y)}."
@@ -98,7 +95,7 @@ def fit_curve(
     table.dropped.reported()
     sample = reader.first(table, "identity")
     sample.spec.n_curve = len(layout.names)
-    return finish(lambda: CurveModel(sample, settings, options, function, layout, inputs))
+    return finish(lambda: CurveModel(sample, settings, options, layout, inputs))
 
 
 class CurveModel(Model):
@@ -109,18 +106,12 @@ class CurveModel(Model):
         sample: Sample,
         keywords: Keywords,
         options: Options,
-        function: Any,
         coef: Layout,
         inputs: Inputs,
     ) -> None:
-        self.coef, self.inputs = coef, inputs
+        self.coef, self.inputs, self.mean_function = coef, inputs, inputs.function
         self.x = inputs.data.rebuilt(inputs.kept(sample.table))
         super().__init__(sample, keywords, options)
-        self.mean_function = MeanFunction(function, self.layout.shape, len(coef.names))
-        self.natural_inputs = Inputs(
-            self.mean_function, len(coef.names), inputs.data, inputs.n_rows
-        )
-        self.mean_function.training = self.natural_inputs.program
 
     def _check_fixed(self) -> None:
         for key in (
@@ -133,7 +124,7 @@ class CurveModel(Model):
 
     def _coefficients(self) -> tuple[dict[str, Any], list[Leaf], dict[str, Any]]:
         sample, y = self.sample, self.sample.columns["y"]
-        first = self.inputs.on(sample.table).log_densities(self.coef.start)
+        first = self.curve().log_densities(self.coef.values(self.coef.start))
         first = first * (1.0 if self.multiplier is None else self.multiplier) + (
             0.0 if self.offset is None else self.offset
         )
@@ -172,9 +163,8 @@ class CurveModel(Model):
 
         def log_likelihood(free: Any, data: Any) -> Any:
             x, (multiplier, offset), designs, columns = data
-            mean = jnp.broadcast_to(
-                jnp.ravel(self.inputs.function(free[: self.coef.size], x)), columns[0].shape
-            )
+            mean = self.mean_function.function(self.coef.natural(free[: self.coef.size]), x)
+            mean = jnp.broadcast_to(jnp.ravel(mean), columns[0].shape)
             lines, place = (
                 [_shifted(mean if multiplier is None else mean * multiplier, offset)],
                 self.coef.size,
@@ -202,7 +192,7 @@ class CurveModel(Model):
         )
 
     def curve(self) -> FunctionLikelihood:
-        return self.natural_inputs.on(self.sample.table)
+        return self.inputs.on(self.sample.table)
 
 
 def _shifted(line: Any, offset: Any) -> Any:

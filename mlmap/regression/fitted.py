@@ -72,13 +72,8 @@ class Fitted:
         """
         observation, columns = self.observation, []
         plain = method in (Observation.log_density, Observation.parameters)
-        if not (
-            plain
-            or (
-                method is Observation.mean
-                and (observation.family.mean or observation.mean_is_first)
-            )
-        ):
+        by_mean = method in (Observation.mean, Observation.linear_information)
+        if not (plain or (by_mean and observation.has_mean)):
             observation = replace(observation, support=self.spec.known_support("This result"))
         for name in observation.known:
             first, key = self.spec.places.get(name), fixed_key(name)
@@ -99,11 +94,7 @@ class Fitted:
     def mean(self, order: int = 0, level: int = 0) -> Array:
         """Return the mean, or a level's probability, and under it any slopes in the slots."""
         result = self.evaluate(Observation.mean, order, float(level))
-        numeric = not (
-            self.spec.family.mean
-            or self.observation.mean_is_first
-            or self.spec.support == "category"
-        )
+        numeric = not (self.observation.has_mean or self.spec.support == "category")
         if numeric and (np.isnan(result[0]) & np.isfinite(self.lines).all(0)).any():
             raise ValueError(
                 "The family's mean could not be found from its density. Pass mean= to mlmap.Family."
@@ -111,7 +102,10 @@ class Fitted:
         return result
 
     def moves(self, basis: Array) -> Iterator[tuple[slice, list[Array]]]:
-        """Yield, by block, how each slot moves along each column of `basis`: (columns, rows)."""
+        """Yield, by block, how each slot moves along each column of `basis`.
+
+        The shape is (columns, rows), or (columns, 1) where all rows move alike.
+        """
         curve = None
         if self.curve is not None:
             scores = self.curve.scores(self.values[: self.spec.n_curve], basis[: self.spec.n_curve])
@@ -120,10 +114,7 @@ class Fitted:
             )
         for rows, moves in self.linear.slot_moves(basis[self.places]):
             moves[0] = moves[0] if curve is None else curve[:, rows]
-            yield (
-                rows,
-                [np.broadcast_to(move, (basis.shape[1], rows.stop - rows.start)) for move in moves],
-            )
+            yield rows, moves
 
     def along(self, slopes: Array, basis: Array) -> Iterator[Array]:
         """Yield, by block, how a quantity with these `slopes` in the slots moves along `basis`."""

@@ -78,7 +78,8 @@ class MeanFunction:
         self.training: Program | None = None  # how it traced when it was fitted
 
     def __call__(self, coef: Any, x: Any) -> Any:
-        return self.function(self.shape.unflatten(jnp.pad(coef, (0, self.rest)))["coef"], x)
+        values = jnp.pad(coef, (0, self.rest)) if self.rest else coef
+        return self.function(self.shape.unflatten(values)["coef"], x)
 
     def inputs(self, x: Any) -> Inputs:
         """Return the function with a new input, unless its closure has changed since the fit."""

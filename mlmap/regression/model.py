@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import jax
@@ -129,10 +130,7 @@ class Model:
         return {labels.index(key): float(fixed[key]) for key in wanted}
 
     def _check_fixed(self) -> None:
-        allowed = [
-            *list(self.spec.family.links)[1:],
-            *(n for labels in self.labels.values() for n in labels),
-        ]
+        allowed = list(chain(list(self.spec.family.links)[1:], *self.labels.values()))
         for key in self.keywords.fixed:
             if key not in allowed:
                 raise ValueError(
@@ -345,7 +343,7 @@ class Model:
                         groups[key] = [*groups.get(key, []), *(first + place for place in places)]
         return assign(
             prior,
-            np.setdiff1d(np.arange(self.n_coef), intercepts),
+            np.delete(np.arange(self.n_coef), intercepts),
             groups,
             self.layout.names,
             "prior",

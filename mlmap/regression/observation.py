@@ -19,7 +19,7 @@ from mlmap.families.links import LINKS, forms
 from mlmap.families.supports import SUPPORTS, Support
 from mlmap.objective.constraints import Constraint, Interval, Ordered
 from mlmap.objective.kernel import RowDensity
-from mlmap.objective.special import log1mexp
+from mlmap.objective.special import derivative, log1mexp
 
 Slots = Sequence[Any]
 
@@ -172,12 +172,17 @@ class Observation:
             and (mean is None or self.family.name != "custom")
         )
 
+    @property
+    def has_mean(self) -> bool:
+        """Whether the mean is known without summing the density."""
+        return bool(self.family.mean) or self.mean_is_first
+
     def mean(self, predictors: Slots, shared: Slots, columns: Slots) -> Any:
         """Return the mean response, or for a categorical family the probability of level y."""
         values = self.values(predictors, shared, columns)
         if self.support == "category":
             return jnp.exp(self._density(values)(values["y"]))
-        if self.family.mean or self.mean_is_first:
+        if self.has_mean:
             return (
                 self.family.call(self.family.mean, values)
                 if self.family.mean
@@ -197,6 +202,27 @@ class Observation:
         scores = jax.vmap(jax.grad(log_density), (None, 0))(slots, responses)
         matrix = jnp.where(abs(masses.sum() - 1) < 1e-6, scores.T * masses @ scores, np.nan)
         return list(matrix[np.tril_indices(len(slots))])
+
+    def linear_information(self, predictors: Slots, shared: Slots, columns: Slots) -> Any:
+        """Return `information` for a family whose score in its one predictor is linear in y.
+
+        What is linear in y has its expectation at the mean. The other parameters are orthogonal to
+        the mean, and keep their observed information, as in R.
+        """
+        slots = [*predictors, *shared]
+        trials = self.values(predictors, shared, columns).get("trials", 1.0)
+        at_mean = [self.mean(predictors, shared, columns) * trials, *columns[1:]]
+
+        def bends(j: int) -> Any:
+            def slopes(slot: Any) -> Any:
+                return jax.grad(
+                    lambda moved: self.log_density(moved[:1], moved[1:], columns if j else at_mean)
+                )([*slots[:j], slot, *slots[j + 1 :]])
+
+            return derivative(slopes, slots[j])
+
+        by_slot = [bends(j) for j in range(len(slots))]
+        return [-by_slot[j][i] for i in range(len(slots)) for j in range(i + 1)]
 
     def for_prediction(self, *extra: str) -> "Observation":
         """Return the structure of a new row: uncensored, with its parameters as reported."""

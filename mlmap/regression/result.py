@@ -62,10 +62,8 @@ class RegressionFit(Fit):
     @property
     def coef(self) -> pd.Series:
         """The coefficients by name."""
-        record = self._record
-        return pd.Series(
-            record.values[: self._n_coef], record.names[: self._n_coef], name="coef", copy=True
-        )
+        values, names = self._record.values[: self._n_coef], self._record.names[: self._n_coef]
+        return pd.Series(values, wald.labelled(names), name="coef", copy=True)
 
     @property
     def levels(self) -> list[Any] | None:
@@ -243,7 +241,7 @@ class RegressionFit(Fit):
         errors = self._errors(kind, cluster)
         stderr = self._delta(jacobian, errors)
         return wald.table(
-            names,
+            wald.labelled(names),
             effects,
             stderr,
             errors.dof,

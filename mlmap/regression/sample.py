@@ -252,7 +252,7 @@ def _check_keywords(family: Family, keywords: Keywords) -> None:
             f"var_weights= needs a family with a variance of its own, which {family.name} lacks. "
             "Use weights= for repeated rows, or exposure= or trials= for rates."
         )
-    limited = any(key in keywords.extras() for key in ("event", *_LIMITS))
+    limited = not keywords.extras().keys().isdisjoint(("event", *_LIMITS))
     if limited and family.support in ("binary", "category"):
         raise ValueError(f"event=, censor= and truncate= do not apply to {family.name}.")
     if family.name == "multinomial" and (

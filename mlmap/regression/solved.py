@@ -22,7 +22,7 @@ class SolvedRegression(Solved):
 
     def __init__(self, problem: Problem, outcome: Outcome, model: Model) -> None:
         super().__init__(problem, outcome, model.rows)
-        self.model, self.spec, self.values = model, model.spec, self.layout.values(self.x)
+        self.model, self.spec = model, model.spec
         self.is_least_squares = model.is_least_squares
 
     @cached_property
@@ -66,7 +66,7 @@ class SolvedRegression(Solved):
         def information(part: Model) -> Array:
             sums, weights = np.zeros((basis.shape[1],) * 2), part.sample.weights
             for rows, (i, j), bend, a, b in self._pairs(*informed(part), basis):
-                product = a * (bend if weights is None else bend * weights[rows]) @ b.T
+                product = _summed(a, bend if weights is None else bend * weights[rows], b)
                 sums += product if i == j else product + product.T
             return sums
 
@@ -125,6 +125,13 @@ class SolvedRegression(Solved):
         return float(n / 2 * np.log1p(wald.critical(level, self.dof) ** 2 / self.dof))
 
 
+def _summed(a: Array, bend: Array, b: Array) -> Array:
+    """Return ``a diag(bend) bᵀ``, where one column may stand for all."""
+    if a.shape[1] == 1:
+        return np.outer(a, b @ bend if b.shape[1] > 1 else b * bend.sum())
+    return a * bend @ b.T if b.shape[1] > 1 else _summed(b, bend, a).T
+
+
 def _row_information(fitted: Fitted) -> Array:
     """Return each row's expected information, for each pair of slots."""
     observation = fitted.spec.observation
@@ -133,19 +140,11 @@ def _row_information(fitted: Fitted) -> Array:
             "Expected information and leverages are not available with censoring or truncation. "
             'Use kind="observed", "HC0" or "HC1".'
         )
-    if not observation.family.linear_score or len(observation.predicted) > 1:
-        information = fitted.evaluate(Observation.information)
-        if not np.isfinite(information).all():
-            raise ValueError(
-                'The expected information could not be summed for these rows. Use kind="observed".'
-            )
-        return information
-    # What is linear in y has its expectation at the mean. The other parameters are orthogonal to
-    # the mean, and keep their observed information, as in R.
-    density, mean = fitted.linear.density, fitted.mean()[0] * fitted.columns.get("trials", 1.0)
-    information = -fitted.evaluate(Observation.log_density, 2, mean)[1 + density.n_slots :]
-    if density.n_slots > 1:
-        others = [k for k, (_, j) in enumerate(density.pairs) if j]
-        observed = fitted.evaluate(Observation.log_density, 2, fitted.columns["y"])
-        information[others] = -observed[1 + density.n_slots :][others]
+    linear = observation.family.linear_score and len(observation.predicted) == 1
+    method = Observation.linear_information if linear else Observation.information
+    information = fitted.evaluate(method, y=fitted.columns["y"])
+    if not ((linear and observation.has_mean) or np.isfinite(information).all()):
+        raise ValueError(
+            'The expected information could not be summed for these rows. Use kind="observed".'
+        )
     return information

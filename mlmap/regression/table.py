@@ -72,7 +72,8 @@ class Table:
         self.declared = {
             k
             for k, v in (raw | given).items()
-            if str(getattr(v, "dtype", "")).lower().startswith(("categ", "enum"))
+            if not isinstance(v, np.ndarray)
+            and str(getattr(v, "dtype", "")).lower().startswith(("categ", "enum"))
         }
         self.columns = {
             k: v
@@ -245,7 +246,7 @@ def _faults(column: Any) -> tuple[Array | None, Array | None]:
 def _all_finite(array: Array) -> bool:
     """Test by a sum, which reads the array once and allocates nothing of its size."""
     with np.errstate(all="ignore"), jax.enable_x64(True):
-        if array.ndim < 2 or is_resident(array):
+        if array.ndim < 2 or array.size < 2**16 or is_resident(array):
             return bool(np.isfinite(array.sum()))
         lines = array.T if array.flags.f_contiguous else array
         ones, size = np.ones((1, lines.shape[1]), array.dtype), 2**22 // (lines.shape[1] or 1) + 1
