@@ -77,6 +77,11 @@ class Design:
         n_rows = Ones(self.n_rows).take(rows).n_rows
         return Design([piece.take(rows) for piece in self.pieces], n_rows)
 
+    @property
+    def in_place(self) -> bool:
+        """Whether it is `loaded` without a copy."""
+        return all(p.in_float64 and not p.far for p in self.pieces if isinstance(p, Dense))
+
     def loaded(self) -> "Design":
         """Return the design ready for `matvec` and `rmatvec`. Meant for one block of rows."""
         if self.only:

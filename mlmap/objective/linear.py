@@ -39,6 +39,7 @@ from mlmap.objective.workers import (
 from mlmap.randomness import generator
 
 _BLOCK_CELLS = 2**20  # 8 MB, which stays in cache between the two products of a gradient
+_UNCACHED_CELLS = 2**24  # for rows so wide that no block would, and fewer blocks are quicker
 _BLOCK_ROWS = 2**16
 _MANY, _LONG = 2**14, 300_000  # rows
 _FOCUS = 2000  # rows, at least, that are followed across a kink
@@ -96,7 +97,9 @@ class LinearLikelihood(Likelihood):
     @cached_property
     def _slices(self) -> list[slice]:
         dense_width = sum(group.design.dense_width for group in self.groups)
-        most = min(max(_BLOCK_CELLS // max(dense_width, 1), 4096), _BLOCK_ROWS)
+        uncached = dense_width > 512 and all(group.design.in_place for group in self.groups)
+        cells = _UNCACHED_CELLS if uncached else _BLOCK_CELLS
+        most = min(max(cells // max(dense_width, 1), 4096), _BLOCK_ROWS)
         return even_slices(self.n_rows, most, self.n_rows * (dense_width + 8) > WORTH_THREADS)
 
     @cached_property
