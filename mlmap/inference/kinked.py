@@ -82,10 +82,12 @@ def by_proximal(problem: Problem, progress: Progress) -> Outcome:
     """Minimise under the problem's L1 prior."""
     lasso, objective = problem.lasso, problem.objective
     assert lasso is not None
-    start = (
-        problem.start if problem.kinked else head_start(objective, lasso, problem.start, progress)
+    start = problem.start
+    point = started(
+        first_point(objective, start)
+        if problem.kinked
+        else head_start(objective, lasso, start, progress)
     )
-    point = started(first_point(objective, start))
     unit, reached = unit_of(point), Reached(point, False)
     if not problem.kinked:
         reached = proximal_newton(objective, lasso, point, unit, progress)

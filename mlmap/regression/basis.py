@@ -99,7 +99,7 @@ def conditioned(
 
 
 def _centred(piece: Dense) -> Dense:
-    count = min(max(2**17 // piece.width, 64), 128)  # each cell may be a read from memory
+    count = min(max(2**15 // piece.width, 32), 128)  # each cell may be a read from memory
     sample = np.asarray(rows_of(piece.source, slice(0, None, piece.n_rows // count + 1)), float)
     deviations = sample - sample[0]  # exactly zero for a constant column
     shift = sample[0] + deviations.mean(0)

@@ -4,16 +4,15 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import lapack
 
 from mlmap.objective.base import Array, Line, Objective, Point, Quadratic, Sum
-from mlmap.solvers.local import EPS, blur, filled, scales, whiten
+from mlmap.solvers.local import EPS, blur, whiten
+from mlmap.solvers.orthants import sparse_step
 from mlmap.solvers.progress import Progress
 from mlmap.solvers.trust_region import CLOSE
 
 _MAX_STEPS = 300
 _SHALLOW, _DEEP = 16, 200  # rows a parameter behind the Hessian of a rough round, and of the last
-_DAMPING = 1e-12  # the least, on a unit diagonal
 _FEW = 30  # coordinates, up to which all are in the working set
 _ROUGH = 0.05  # of the first step's gain, below which a set that will change again is left
 _JOINING = 100  # coordinates, at least, that may join the working set at once
@@ -61,22 +60,22 @@ def first_point(objective: Objective, x: Array) -> Point:
     return objective.expand(x) if whole else objective.slope(x)
 
 
-def head_start(objective: Objective, lasso: Lasso, x: Array, progress: Progress) -> Array:
-    """Return a start after a few steps in the coordinates that a glimpse of the rows singles out.
+def head_start(objective: Objective, lasso: Lasso, x: Array, progress: Progress) -> Point:
+    """Return `first_point`, or one a few steps on where a glimpse of the rows can show the way.
 
     The strongest pulls at all zeros are plain from a few rows, which saves one pass over them all.
     """
     free = lasso.free(x)
     wide = len(x) > 5 * _JOINING and not lasso.strength[free].any()
     glimpse = objective.glimpse() if wide and objective.costly_curvature else None
-    if glimpse is None:
-        return x
-    free[np.argsort(-lasso.pulls(glimpse.slope(x)))[:_JOINING]] = True
-    working, x = np.flatnonzero(free), x.copy()
-    inner = objective.restricted(x, working)
-    if (point := inner.slope(x[working])).finite:
-        x[working] = _newton(inner, lasso.among(working), point, 0.1, progress, _ROUGH)[0].x
-    return x
+    if glimpse is not None:
+        free[np.argsort(-lasso.pulls(glimpse.slope(x)))[:_JOINING]] = True
+        working = np.flatnonzero(free)
+        inner = objective.restricted(x, working)
+        if (start := inner.slope(x[working])).finite:
+            steps = _newton(inner, lasso.among(working), start, 0.1, progress, _ROUGH)
+            return _widened(objective, lasso, x, working, steps)
+    return first_point(objective, x)
 
 
 def proximal_newton(
@@ -88,31 +87,53 @@ def proximal_newton(
     """
     model, value, count = None, np.inf, 0
     for _ in range(_MAX_STEPS):
-        active, pull = lasso.free(point.x), lasso.pulls(point)
+        x, active, pull = point.x, lasso.free(point.x), lasso.pulls(point)
         entering = np.count_nonzero(pull > 1 + 1e-9)
-        before, value = value, point.value + lasso.value(point.x)
+        before, value = value, point.value + lasso.value(x)
         if model is not None and not (entering and value < before):
             return Reached(point, bool(pull.max() < 1 + 1e-6), model)  # which rounding can leave
         # The strongest pulls join, with those about to, so that the set seldom needs revising.
-        nearly = 0.85 if model is None else 0.97
         stayed, count = active.sum() - count, active.sum()
-        joining = int(min(max(_JOINING, count, 3 * stayed), np.count_nonzero(pull > nearly)))
-        active[np.argsort(-pull)[: joining if len(pull) > _FEW else None]] = True
-        working, x = np.flatnonzero(active), point.x.copy()
-        rough = entering > joining and len(working) < len(x) and model is None
-        inner, start = objective, point
-        if len(working) < len(x):
-            inner = objective.restricted(x, working)
+        eager = np.count_nonzero(pull > (0.85 if model is None else 0.97))
+        joining = min(max(_JOINING, count, 3 * stayed), eager) if len(x) > _FEW else None
+        active[np.argsort(-pull)[:joining]] = True
+        working, is_part = np.flatnonzero(active), not active.all()
+        rough = is_part and entering > max(_FEW, count) and model is None
+        inner, start, part = objective, point, lasso
+        if is_part:
+            inner, part = objective.restricted(x, working), lasso.among(working)
             start = Point(x[working], point.value, point.gradient[working])
         enough = 0.1 * unit if rough else CLOSE * unit
-        part = lasso.among(working)
-        found, gain, hessian = _newton(inner, part, start, enough, progress, _ROUGH * rough)
-        x[working], free = found.x, part.free(found.x)
-        model = None if rough else hessian[free][:, free]
-        point = objective.slope(x) if len(working) < len(x) else found
-        if not gain < (np.inf if rough else 1e-8 * unit):
+        steps = _newton(inner, part, start, enough, progress, _ROUGH * rough)
+        free = part.free(steps.point.x)
+        model = None if rough else steps.hessian[free][:, free]
+        point = _widened(objective, lasso, x, working, steps) if is_part else steps.point
+        if not steps.gain < (np.inf if rough else 1e-8 * unit):
             break
     return Reached(point, False)
+
+
+class _Steps(NamedTuple):
+    """The end of a run of steps on one working set."""
+
+    point: Point
+    gain: float  # that may be left
+    hessian: Array  # of the last step
+    ahead: Array | None = None  # the end of a step that has yet to be tried
+
+
+def _widened(objective: Objective, lasso: Lasso, x: Array, working: Array, steps: _Steps) -> Point:
+    """Evaluate all coordinates where `steps` took the `working` ones, and try any step ahead."""
+    reached, ahead = x.copy(), x.copy()
+    reached[working] = steps.point.x
+    if steps.ahead is not None:
+        ahead[working] = steps.ahead
+        trial = objective.slope(ahead)
+        if trial.finite and trial.value + lasso.value(ahead) < steps.point.value + lasso.value(
+            reached
+        ):
+            return trial
+    return objective.slope(reached)
 
 
 def _newton(
@@ -122,11 +143,8 @@ def _newton(
     enough: float,
     progress: Progress,
     share: float = 0.0,
-) -> tuple[Point, float, Array]:
-    """Take steps until one leaves less than `enough`, or gains less than a `share` of the first.
-
-    Returns the last point, the gain that may be left, and the Hessian of the last step.
-    """
+) -> _Steps:
+    """Take steps until one leaves less than `enough`, or gains less than a `share` of the first."""
     costly, hessian = objective.costly_curvature, point.hessian
     gain = before = np.inf
     sketching = costly
@@ -143,16 +161,18 @@ def _newton(
         if not np.isfinite(hessian).all():
             break
         offset = point.x - lasso.centre
-        step = _solve_model(hessian, point.gradient, offset, lasso.strength)
+        step = sparse_step(hessian, point.gradient, offset, lasso.strength)
         change = lasso.strength @ (abs(offset + step) - abs(offset))
         gain, before = -float(point.gradient @ step + change), gain
         x = lasso.centre + (offset + step)
         if before < np.inf and not share and (left := _left(gain, before, costly)) < enough:
             if (abs(x - point.x) <= 1e-3 * (1 + abs(x))).all():  # not a leap along a plateau
                 forecast = Quadratic(point._replace(hessian=hessian)).slope(x)
-                return forecast._replace(hessian=point.hessian), left, hessian
+                return _Steps(forecast._replace(hessian=point.hessian), left, hessian)
             if gain < enough:
                 break
+        if share and before < np.inf and gain < enough:
+            return _Steps(point, gain, hessian, x)
         evaluate = objective.slope if costly else objective.expand
         trial, whole = _backtrack(evaluate, lasso, point, step, gain)
         # Down a spike, the peak becomes narrower than floating point can resolve.
@@ -164,7 +184,7 @@ def _newton(
         progress.step(point.value + lasso.value(point.x))
         if gain < enough or (not share and before / 2 < gain < 1e3 * enough):  # or it is rounding
             break
-    return point, gain, hessian
+    return _Steps(point, gain, hessian)
 
 
 def _left(gain: float, before: float, stale: bool) -> float:
@@ -195,56 +215,3 @@ def _backtrack(
         if trial.finite and trial.value + lasso.value(trial.x) <= target:
             return trial, not halvings
     return None, False
-
-
-def _solve_model(hessian: Array, gradient: Array, start: Array, strength: Array) -> Array:
-    """Return the step that minimises the quadratic model plus L1, by Newton steps on orthants."""
-    scale = filled(scales(hessian), start)
-    hessian = hessian * np.outer(1 / scale, 1 / scale)
-    hessian.flat[:: len(scale) + 1] += 2 * _DAMPING
-    gradient, strength, origin = gradient / scale, strength / scale, start * scale
-    first_gradient = gradient
-    z, barred, tried = origin, np.zeros(len(start), bool), None
-    for _ in range(100 + 10 * len(z)):
-        sign = np.sign(np.where(z, z, -gradient * (abs(gradient) > strength) * ~barred))
-        free = np.logical_or(sign, strength == 0).nonzero()[0]
-        if not len(free):
-            break
-        move = np.zeros(len(z))
-        pull = (gradient + strength * sign)[free]
-        _, move[free], failed = lapack.dposv(hessian.take(free, 0).take(free, 1).T, -pull, 1, 1)
-        if failed:
-            hessian, z, gradient, barred = _convex(hessian), origin, first_gradient, barred & False
-            continue
-        zero_at = np.where(move * sign * strength < 0, -z / move, np.inf)
-        first = zero_at.min()
-        # A long step, with whatever would cross zero stopped there, may gain. One that ends at
-        # the first zero must, unless that is a coordinate that would enter the wrong way.
-        for share in [share for share in (1.0, 0.25) if share > first] + [min(first, 1.0)]:
-            trial = np.where(zero_at <= share, 0.0, z + share * move)
-            bent = hessian @ (trial - z)
-            loss = (gradient + bent / 2) @ (trial - z) + strength @ (abs(trial) - abs(z))
-            if loss < 0:
-                break
-        if loss < 0 or 0 < first < 1e-3:  # so short a step gains less than rounding
-            z, gradient, barred = trial, gradient + bent, barred & (first <= 1)
-        elif first == 0:
-            barred = barred | (zero_at == 0)
-        elif barred.any() and z is not tried:
-            barred, tried = np.zeros(len(z), bool), z
-        else:
-            break
-        if (
-            first > 1
-            and ((z != 0) | (abs(gradient) <= strength * (1 + 1e-10)) | (strength == 0)).all()
-        ):
-            break
-    return np.where(z == 0, -start, (z - origin) / scale)
-
-
-def _convex(hessian: Array) -> Array:
-    """Return the scaled Hessian with enough added to its diagonal to be positive definite."""
-    identity, damping = np.eye(len(hessian)), _DAMPING
-    while len(hessian) and lapack.dpotrf(hessian + damping * identity, clean=False)[1]:
-        damping *= 4 if damping > 1e-4 else 16
-    return hessian + 2 * damping * identity
