@@ -38,7 +38,7 @@ from mlmap.objective.workers import (
 )
 from mlmap.randomness import generator
 
-_BLOCK_CELLS = 2**20  # 8 MB, which stays in cache between the two products of a gradient
+_BLOCK_CELLS = 2**21  # 16 MB, which stays in cache between the two products of a gradient
 _UNCACHED_CELLS = 2**24  # for rows so wide that no block would, and fewer blocks are quicker
 _BLOCK_ROWS = 2**16
 _MANY, _LONG = 2**14, 300_000  # rows
@@ -202,7 +202,7 @@ class LinearLikelihood(Likelihood):
     def sketch(self, x: Array, depth: int) -> Array | None:
         # So many rows cost little beside the pass that finds their curvature.
         share = max(depth * self.size / self.n_rows, 5 / self.size)
-        if share > 0.6:
+        if share > 0.4:
             return None
         return fold_blocks(lambda block: block._sketch(x, share), self.blocks, np.add)
 
