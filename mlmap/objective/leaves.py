@@ -61,7 +61,7 @@ class EntryLeaf(Leaf):
     def __init__(self, name: str, value: Array, held: Array, constraint: Interval) -> None:
         self.name, self.shape, self.initial = name, value.shape, value.ravel()
         self.owners = np.flatnonzero(~held)
-        self.low, self.high = (np.broadcast_to(b, self.shape) for b in constraint.bounds(()))
+        self.low, self.high = (np.full(self.shape, b) for b in constraint.bounds(()))
         self._limits = (self.low.ravel()[self.owners], self.high.ravel()[self.owners])
         self.constrained = constraint is not REAL
         self.start = constraint.free(value).ravel()[self.owners]

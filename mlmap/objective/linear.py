@@ -4,6 +4,7 @@ JAX differentiates the density in its few slots. The chain rule from there to th
 a product with the design, which BLAS and SciPy do faster than XLA.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -144,7 +145,8 @@ class LinearLikelihood(Likelihood):
         if self.weights is None:
             return rows
         weighted = rows * self.weights
-        return weighted if self.weights.all() else np.where(self.weights > 0, weighted, 0.0)
+        is_clean = math.isfinite(weighted.sum())  # or else 0 × NaN may be among them
+        return weighted if is_clean else np.where(self.weights > 0, weighted, 0.0)
 
     def _evaluate(self, x: Array, order: int, with_hessian: bool) -> Point:
         designs, slots = self._loaded(), self.density.n_slots

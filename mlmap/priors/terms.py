@@ -77,7 +77,7 @@ def with_priors(problem: Problem, assignment: Assignment) -> Problem:
     for prior, entries in assignment:
         try:
             flat, l1, loc, *settings = (
-                np.broadcast_to(setting, entries.shape)
+                np.full(entries.shape, setting)
                 for setting in (prior._flat(), *prior._sharp(), *prior._settings())
             )
         except ValueError:

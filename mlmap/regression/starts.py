@@ -91,7 +91,7 @@ def on_link(observation: Observation, name: str, value: Any) -> Array:
     """Return a parameter's value on its link's scale, or 0 where the link cannot take it."""
     with np.errstate(all="ignore"):
         line = LINKS[observation.link_of(name)].forward(np.ravel(value).astype(float))
-    return np.broadcast_to(np.where(np.isfinite(line), line, 0.0), observation.size(name))
+    return np.full(observation.size(name), np.where(np.isfinite(line), line, 0.0))
 
 
 def least_squares(design: Design, target: Array) -> tuple[Array, Array]:

@@ -55,6 +55,8 @@ def blur(point: Point, scale: Array | None = None) -> float:
 
 def filled(scale: Any, x: Any, xp: Any = np) -> Any:
     """Give a coordinate that shows no curvature the scale of its own value."""
+    if xp is np and scale.min(initial=1.0) > 0:
+        return scale
     return xp.where(scale > 0, scale, 1 / xp.maximum(abs(x), 1.0))
 
 

@@ -39,13 +39,13 @@ def quasi_newton(
         else:
             break
         change = trial.gradient @ whitener - slopes
-        mismatch = float(np.linalg.norm(change - step) / np.linalg.norm(step))
+        mismatch = float(np.sqrt((change - step) @ (change - step) / (step @ step)))
         bend = change @ step
         if not bend > 0:
             return trial, None
         mapped = inverse @ change
-        cross = np.outer(step, mapped / bend)
-        inverse += np.outer(step, step * (bend + change @ mapped) / bend**2) - cross - cross.T
+        cross = step[:, None] * ((bend + change @ mapped) / (2 * bend**2) * step - mapped / bend)
+        inverse += cross + cross.T
         point, slopes, previous = trial, slopes + change, decrement
         progress.step(point.value)
     return point, None

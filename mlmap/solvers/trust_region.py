@@ -133,7 +133,7 @@ def trust_region(
     bold = manner is Manner.BOLD
     peak, radius, last, fading = scales(point.hessian), 0.0, point, np.inf
     for _ in range(MAX_STEPS):
-        scale = peak if peak.all() else filled(peak, point.x)
+        scale = filled(peak, point.x)
         reach = radius or first_radius(point.x, scale, point.gradient / scale, bold)
         if not bold:  # a coordinate that happens to have no effect here must not leap away
             scale = np.clip(reach / (LEAP * (1 + abs(point.x))), scale, 1e8 * scale)
