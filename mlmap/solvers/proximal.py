@@ -189,8 +189,8 @@ def _newton(
 
 def _left(gain: float, before: float, stale: bool) -> float:
     """Forecast what a step will leave to gain. Its pace rises, unless the Hessian is `stale`."""
-    pace = min(max(2 * gain / before, 1e-3), 1.0) if before > 0 else 1.0
-    return gain * (pace if stale else pace**2)
+    pace = min(2 * gain / before, 1.0) if before > 0 else 1.0
+    return gain * (max(pace, 1e-3) if stale else max(pace, 1e-2) ** 2)
 
 
 def _updated(hessian: Array, move: Array, change: Array) -> Array:

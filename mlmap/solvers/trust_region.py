@@ -95,6 +95,10 @@ class _Plain(NamedTuple):
         length = math.hypot(*(scale * step).tolist())
         return cls(step, length, root) if length < radius else None
 
+    def is_slight(self, x: Array, last: Array) -> bool:
+        """Whether every move is tiny. Between two kinks, one that gains nothing may be long."""
+        return bool((abs(self.step) <= np.minimum(1e-5 * abs(x), 1e-2 * abs(x - last))).all())
+
     def search(
         self, objective: Objective, point: Point, decrement: float, radius: float, unit: float
     ) -> tuple[Point | None, float, bool]:
@@ -149,7 +153,7 @@ def trust_region(
             if manner is not Manner.CAUTIOUS and decrement > unit:
                 model = model._replace(values=abs(model.values))
             trial, radius, newton = _search(objective, point, model, radius, unit)
-        elif decrement < _UNSEEN * unit:
+        elif decrement < _UNSEEN * unit and model.is_slight(point.x, last.x):
             return Solution(
                 Point(point.x + model.step, point.value, 0 * point.x, point.hessian), peak
             )
