@@ -14,6 +14,7 @@ from mlmap.objective.base import Array
 from mlmap.objective.design import Design
 from mlmap.objective.kernel import RowDensity
 from mlmap.objective.linear import LinearLikelihood, Predictor
+from mlmap.objective.parameters import Layout
 from mlmap.objective.pieces import Dense, Sparse
 from mlmap.priors.densities import Jeffreys, Laplace, Prior
 from mlmap.solvers.proximal import Lasso
@@ -74,6 +75,7 @@ def with_priors(problem: Problem, assignment: Assignment) -> Problem:
     """
     layout, terms = problem.layout, list(problem.priors)
     strength, centre, constant = np.zeros(layout.size), np.zeros(layout.size), 0.0
+    alike: dict[Any, list[list[Array]]] = {}  # priors of one form make one term, however many
     for prior, entries in assignment:
         try:
             flat, l1, loc, *settings = (
@@ -94,15 +96,20 @@ def with_priors(problem: Problem, assignment: Assignment) -> Problem:
         if isinstance(prior, Laplace):  # its smooth part is only a constant
             constant += float(np.log(2 / l1[sharp]).sum())
         elif plain.any():
-            rows = matrix[entries[plain]]
-            piece = Dense(rows.toarray()) if layout.size <= 100 else Sparse(rows)
-            predictor = Predictor(Design([piece], piece.n_rows), 1, origin[entries[plain]])
-            density = _density(prior._smooth, len(settings))
-            terms.append(LinearLikelihood(density, [predictor], [s[plain] for s in settings]))
+            alike.setdefault(prior._smooth, []).append([v[plain] for v in (entries, *settings)])
         if (wanted & ~plain).any():
             terms.append(_on_constrained(problem, prior, entries, wanted & ~plain))
+    terms += [_on_plain(layout, smooth, parts) for smooth, parts in alike.items()]
     lasso = Lasso(strength, centre, constant) if strength.any() else None
     return replace(problem, priors=terms, lasso=lasso)
+
+
+def _on_plain(layout: Layout, smooth: Callable[..., Any], parts: list[list[Array]]) -> Any:
+    entries, *settings = map(np.concatenate, zip(*parts))
+    matrix, origin = layout.lines
+    piece = Dense(matrix[entries].toarray()) if layout.size <= 100 else Sparse(matrix[entries])
+    predictor = Predictor(Design([piece], piece.n_rows), 1, origin[entries])
+    return LinearLikelihood(_density(smooth, len(settings)), [predictor], settings)
 
 
 def _on_constrained(problem: Problem, prior: Prior, entries: Array, chosen: Array) -> Any:
