@@ -121,7 +121,7 @@ def _sharpened(
         if smooth.optimal:
             return _judged(problem, lasso, own, smooth, unit)
     found = _judged(problem, lasso, objective, Reached(point, optimal), unit, collapsed)
-    if optimal and not collapsed and found.verdict.status not in ("converged", "unidentified"):
+    if optimal and not collapsed and found.verdict.cause not in ("converged", "ridge"):
         # The kinks may only be too sharp to probe.
         free, active = lasso.active(rounded(10.0**-_JUDGED), x)
         solution = minimise(active, x[free], progress, Manner.BOLD, unit, warm=True)[0]
