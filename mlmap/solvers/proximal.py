@@ -147,7 +147,7 @@ def _newton(
     """Take steps until one leaves less than `enough`, or gains less than a `share` of the first."""
     costly, hessian = objective.costly_curvature, point.hessian
     gain = before = np.inf
-    sketching = costly
+    sketching, whole = costly and hessian is None, False
     for _ in range(_MAX_STEPS):
         # While steps shrink fast, the last Hessian is still good and saves most of the work.
         far = hessian is None or (gain > 0.02 * abs(point.value) and not share)
@@ -171,16 +171,19 @@ def _newton(
                 return _Steps(forecast._replace(hessian=point.hessian), left, hessian)
             if gain < enough:
                 break
-        if share and before < np.inf and gain < enough:
+        if share and whole and gain < enough:
             return _Steps(point, gain, hessian, x)
         evaluate = objective.slope if costly else objective.expand
-        trial, whole = _backtrack(evaluate, lasso, point, step, gain)
+        trial, whole = _backtrack(evaluate, lasso, point, step, gain, 2 if sketching else 50)
+        if trial is None and sketching:  # it has missed rows that matter, such as outliers
+            sketching, hessian, gain = False, None, before
+            continue
         # Down a spike, the peak becomes narrower than floating point can resolve.
         if trial is None or (not whole and blur(point._replace(hessian=hessian)) > 1):
             break
         if costly:
             hessian = _updated(hessian, trial.x - point.x, trial.gradient - point.gradient)
-        point, enough = trial, max(enough, share * gain)
+        point, enough = trial, max(enough, share * gain * whole)
         progress.step(point.value + lasso.value(point.x))
         if gain < enough or (not share and before / 2 < gain < 1e3 * enough):  # or it is rounding
             break
@@ -204,14 +207,19 @@ def _updated(hessian: Array, move: Array, change: Array) -> Array:
 
 
 def _backtrack(
-    evaluate: Callable[[Array], Point], lasso: Lasso, point: Point, step: Array, gain: float
+    evaluate: Callable[[Array], Point],
+    lasso: Lasso,
+    point: Point,
+    step: Array,
+    gain: float,
+    tries: int,
 ) -> tuple[Point | None, bool]:
     """Return a point along `step` that gains, if there is one, and whether it is the whole step."""
-    value = point.value + lasso.value(point.x)
-    for halvings in range(50):
-        share = 0.5**halvings
+    value, share = point.value + lasso.value(point.x), 1.0
+    for _ in range(tries):
         trial = evaluate(lasso.centre + (point.x - lasso.centre + share * step))
-        target = value - 1e-4 * share * gain + 1e3 * EPS * abs(value)
-        if trial.finite and trial.value + lasso.value(trial.x) <= target:
-            return trial, not halvings
+        rise = trial.value + lasso.value(trial.x) - value if trial.finite else np.inf
+        if rise <= 1e3 * EPS * abs(value) - 1e-4 * share * gain:
+            return trial, share == 1
+        share *= 0.5 if rise < 3 * share * gain else 0.125  # as a parabola would have it
     return None, False
