@@ -47,6 +47,13 @@ class Compound:
         )
         return np.where(y > 0, special.logsumexp(terms, 0), -self.rate)
 
+    def cdf(self, y):
+        k = np.arange(1, 400)[:, None]
+        below = stats.poisson.pmf(k, self.rate) * stats.gamma.cdf(
+            y, k * self.shape, scale=self.scale
+        )
+        return np.exp(-self.rate) + below.sum(0)
+
     def rvs(self, random_state):
         return random_state.gamma(random_state.poisson(self.rate) * self.shape, self.scale)
 
@@ -188,6 +195,17 @@ def test_quantile_residuals_are_normal_and_prediction_intervals_cover(family):
         )
         assert ((limits.lower < data.y) & (data.y < limits.upper)).mean() < 0.85
         assert ((limits.lower <= data.y) & (data.y <= limits.upper)).mean() > 0.75
+
+
+@pytest.mark.parametrize("power", [1.02, 1.1, 1.5, 1.9, 1.99])
+def test_tweedies_series_holds_for_any_number_of_amounts(power, random):
+    phi = 1 / np.geomspace(0.1, 150, 200) / (2 - power)
+    y = Compound(1.0, phi, power).rvs(random)
+    fit = mlmap.regress("y ~ 1", {"y": y}, "tweedie", fixed={"phi": phi, "power": power})
+    truth = Compound(np.exp(fit.coef.iloc[0]), phi, power)
+    assert_allclose(fit.log_likelihood, truth.logpdf(y).sum(), atol=1e-8, rtol=0)
+    below = stats.norm.cdf(fit.residuals("quantile"))  # which is random only at zero
+    assert_allclose(below[y > 0], truth.cdf(y)[y > 0], atol=1e-10, rtol=0)
 
 
 def test_saved_fits_predict_the_same_in_a_new_process(tmp_path):

@@ -235,3 +235,21 @@ def test_bad_curves_are_named(changes, match):
         mlmap.fit_curve(
             **{"function": saturating, "init": START, "x": [1.0, 2, 3], "y": [1.0, 2, 2]} | changes
         )
+
+
+@pytest.mark.parametrize("prior", [None, mlmap.priors.Laplace(scale=0.01)])
+def test_a_tied_median_stays_between_its_two_rows(prior):
+    for seed in range(40):
+        random = np.random.default_rng(seed)
+        x, y = 1.0 * (np.arange(30) < 2), random.laplace(size=30)
+        fit = mlmap.regress(x, y, "laplace", prior=prior)
+        groups = [y] if prior else [y[:2], y[2:]]
+        least = sum(abs(group - np.median(group)).sum() for group in groups)
+        assert fit.converged
+        assert_allclose(abs(y - fit.predict()).sum(), least, rtol=1e-7)
+
+
+def test_renaming_an_index_reaches_no_other_result():
+    fit = mlmap.regress("y ~ x", {"x": [0, 1, 2, 3], "y": [1, 0, 2, 4]})
+    fit.coef.index.name = fit.table().index.name = "mine"
+    assert fit.coef.index.name is None and fit.table().index.name is None

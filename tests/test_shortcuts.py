@@ -11,7 +11,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy import sparse
-from scipy.special import expit
 
 import mlmap
 from mlmap import FitWarning
@@ -108,19 +107,6 @@ def test_a_kink_in_the_prior_alone_holds_its_parameter(rows):
     assert_allclose(fit.coef, mlmap.regress(*rows).coef, rtol=1e-6)
 
 
-@pytest.mark.parametrize("rare", [False, True])
-def test_a_long_lasso_meets_its_optimality_conditions(rare, random):
-    X = random.normal(size=(25_000, 50))
-    if rare:  # in none of the rows that a stride of five takes
-        X[:, 0] = 100.0 * (np.arange(len(X)) % 1000 == 1)
-    y = random.random(len(X)) < expit(X[:, :10].sum(1) / 50)
-    coef = mlmap.regress(X, y, "bernoulli", prior=mlmap.priors.Laplace(scale=0.02)).coef.to_numpy()
-    pull = (y - expit(X @ coef[1:] + coef[0])) @ X * 0.02
-    assert 10 <= np.count_nonzero(coef[1:]) < 50
-    assert_allclose(pull[coef[1:] != 0], np.sign(coef[1:][coef[1:] != 0]), atol=1e-6)
-    assert (abs(pull) <= 1 + 1e-6).all()
-
-
 @settings(max_examples=30)
 @given(
     st.integers(1, 6000), st.sampled_from([1, 20, 150]), st.sampled_from("CF"), st.integers(-1, 1)
@@ -136,13 +122,33 @@ def test_dense_products_equal_their_definitions(n, width, order, sign):
     assert_allclose(design.matvec(few), few @ matrix.T, atol=1e-12)
 
 
-@pytest.mark.parametrize("n", [1, 511, 512, 513, 16_384, 16_385, 40_000])
+@pytest.mark.parametrize("n", [1, 511, 512, 513, 16_384, 16_385, 65_537, 140_000])
 def test_a_kernel_gives_every_row_at_any_length(n, random):
     density = RowDensity(lambda t, shared, y: y[0] * t[0] - shared[0] * t[0] ** 3, 1, 1, 1)
     t, y = random.normal(size=(2, n))
     value, slopes = y * t - 2 * t**3, [y - 6 * t**2, -(t**3)]
     expected = [value, *slopes, -12 * t, -3 * t**2, 0 * t]
     assert_allclose(density(2, [t, y], np.array([2.0]), n), expected, atol=1e-12)
+
+
+def test_a_kernels_result_outlives_later_calls(random):
+    square = RowDensity(lambda t, *_: t[0] ** 2, 1, 0, 0)
+    powers = RowDensity(lambda t, *_: t[0] * np.arange(600.0), 1, 0, 0)  # needs a larger table
+    t, none = random.normal(size=700), np.zeros(0)
+    found = [density(0, [k * t], none, 700) for k in (1, 2) for density in (square, square, powers)]
+    assert_allclose(np.vstack(found[:2] + found[3:5]), np.outer([1, 1, 4, 4], t**2))
+    assert_allclose(found[2], np.outer(np.arange(600), t))
+
+
+@settings(max_examples=30)
+@given(st.integers(2, 20_000), st.integers(1, 40), st.integers(1, 3), st.sampled_from("CF"))
+def test_a_window_of_a_matrix_multiplies_as_its_copy(n, width, k, order):
+    random = np.random.default_rng(n)
+    window = np.array(random.normal(size=(n + 2, width + 2)), order=order)[1:-1, 1:-1]
+    residuals, columns = random.normal(size=(k, n)), np.flatnonzero(random.random(width) < 0.5)
+    assert_allclose(Dense(window).rmatvec(residuals), residuals @ window.copy(), atol=1e-10)
+    for source in (window, window.copy(order)):
+        assert (Dense(source).select(columns).matrix() == window[:, columns]).all()
 
 
 @pytest.mark.parametrize("bad", [0, 9])

@@ -1,0 +1,94 @@
+"""A large lasso glimpses and sketches its rows, which must change no answer."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy.special import expit
+
+import mlmap
+from mlmap import FitWarning
+from mlmap.priors import ElasticNet, Laplace, Normal
+
+
+def wide(random, n=10_000, p=520):
+    X = random.normal(size=(n, p)) + 0.5 * random.normal(size=(n, 1))
+    return X, 1.0 * (random.random(n) < expit(X[:, :20] @ np.tile([0.5, -0.4], 10)))
+
+
+def assert_optimal(fit, X, y, strength, weights=1.0):
+    coef = fit.coef.to_numpy()[1:]
+    pull = (weights * (y - fit.predict(X))) @ X / strength
+    assert_allclose(pull[coef != 0], np.sign(coef[coef != 0]), atol=1e-6)
+    assert (abs(pull) <= 1 + 1e-6).all()
+
+
+@pytest.mark.parametrize("rare", [False, True])
+def test_a_long_lasso_meets_its_optimality_conditions(rare, random):
+    X = random.normal(size=(25_000, 50))
+    if rare:  # in too few rows for a sketch to see
+        X[:, 0] = 100.0 * (np.arange(len(X)) % 1000 == 1)
+    y = random.random(len(X)) < expit(X[:, :10].sum(1) / 50)
+    fit = mlmap.regress(X, y, "bernoulli", prior=Laplace(scale=0.02))
+    assert 10 < fit.n_params <= 50
+    assert_optimal(fit, X, y, 50)
+
+
+@pytest.mark.parametrize("form", ["rows", "columns", "sorted", "outliers", "unweighted start"])
+def test_a_glimpse_that_misleads_changes_nothing(form, random):
+    (X, y), weights = wide(random), np.ones(10_000)
+    if form == "sorted":
+        X, y = X[np.argsort(y)], np.sort(y)
+    if form == "outliers":
+        X[random.integers(2000, len(X), 30), np.arange(30)] = 1e3
+    if form == "unweighted start":
+        weights[:3000] = 1e-9
+    X = np.asfortranarray(X) if form == "columns" else X
+    fit = mlmap.regress(X, y, "bernoulli", prior=Laplace(scale=0.01), weights=weights)
+    assert fit.converged and fit.n_params > 15
+    assert_optimal(fit, X, y, 100, weights)
+
+
+def test_errors_that_waited_come_from_the_exact_hessian(random):
+    X, y = wide(random, 20_000)
+    fit = mlmap.regress(X, y, "bernoulli", prior=Laplace(scale=0.04))
+    assert fit.converged and fit._record.errors is None
+    assert_optimal(fit, X, y, 25)
+    kept, mean = fit.coef.to_numpy() != 0, fit.predict()
+    A = np.column_stack([np.ones(len(X)), X])[:, kept]
+    exact = np.linalg.inv(A.T * (mean * (1 - mean)) @ A).diagonal() ** 0.5
+    assert_allclose(fit.table().stderr[kept], exact, rtol=1e-8)
+
+
+@pytest.mark.parametrize("fault", ["unidentified", "boundary"])
+def test_the_solvers_own_hessian_hides_no_fault(fault, random):
+    X, y = wide(random, 20_000, 400)
+    X[:, -1] = X[:, -2] if fault == "unidentified" else (y == 0) & (random.random(len(y)) < 0.01)
+    prior = {f"x{j}": Laplace(scale=0.1) for j in range(398)}
+    with pytest.warns(FitWarning, match="x399"):
+        fit = mlmap.regress(X, y, "bernoulli", prior=prior)
+    assert fit.status == fault and fit.n_params > 250
+
+
+@pytest.mark.parametrize("depth", [16, 200])
+def test_a_sketch_is_near_the_hessian(depth, random):
+    X, y = wide(random, 40_000, 40)
+    solved = mlmap.regress(X, y, "bernoulli", weights=random.integers(1, 9, len(y)))._solved
+    whitened = (
+        solved.observed.T @ solved.problem.likelihood.sketch(solved.x, depth) @ solved.observed
+    )
+    assert_allclose(np.linalg.eigvalsh(whitened), 1, atol=2.5 / depth**0.5)
+    assert_allclose(whitened.trace(), 41, rtol=0.05)
+
+
+def test_priors_by_name_make_one_term_of_each_form(random):
+    X, y = wide(random, 500, 30)
+    l2 = np.linspace(1, 9, 30)
+    by_name = {
+        f"x{j}": Normal(scale=l2[j] ** -0.5) if j % 2 else ElasticNet(l1=2.0, l2=l2[j])
+        for j in range(30)
+    }
+    fit = mlmap.regress(X, y, "bernoulli", prior=by_name)
+    whole = mlmap.regress(X, y, "bernoulli", prior=ElasticNet(l1=np.tile([2.0, 0], 15), l2=l2))
+    assert len(fit._solved.problem.priors) == 2
+    assert_allclose(fit.coef, whole.coef, atol=1e-7)
+    assert_allclose(fit.log_posterior, whole.log_posterior, rtol=1e-10)
