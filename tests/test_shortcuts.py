@@ -131,6 +131,12 @@ def test_a_kernel_gives_every_row_at_any_length(n, random):
     assert_allclose(density(2, [t, y], np.array([2.0]), n), expected, atol=1e-12)
 
 
+def test_scores_along_no_direction_are_empty(rows):
+    solved = mlmap.regress(*rows, "laplace")._solved
+    blocks = solved.problem.likelihood.scores(solved.x, np.zeros((5, 0)))
+    assert np.vstack([scores for _, scores in blocks]).shape == (N, 0)
+
+
 def test_a_kernels_result_outlives_later_calls(random):
     square = RowDensity(lambda t, *_: t[0] ** 2, 1, 0, 0)
     powers = RowDensity(lambda t, *_: t[0] * np.arange(600.0), 1, 0, 0)  # needs a larger table

@@ -41,8 +41,8 @@ def lasso():
     yield (
         "lasso logistic, 20,000 × 1,500",
         lambda: mlmap.regress(X, y, "bernoulli", prior=prior),
-        "one read for missing values, and four for the working set",
-        lambda: [y @ X for _ in range(5)],
+        "one read for missing values, and three for the working set",
+        lambda: [y @ X for _ in range(4)],
     )
 
 
