@@ -17,15 +17,15 @@ _TERMS = 40
 def _stride(peak: Any, power: Any, xp: Any) -> Any:
     """Return k such that every k-th term of the series, times k, gives its sum to ten digits.
 
-    The terms make a bell of variance ``peak * (power - 1)``, which is more skewed near power 2.
+    The error is the terms' characteristic function at 2π/k. They make a bell of variance
+    ``peak * (power - 1)``, and this solves for an error of exp(-30) from its first four cumulants.
     """
     return xp.floor(xp.sqrt(xp.maximum((0.66 * peak - 3.6 * (power - 1)) * (power - 1), 1.0)))
 
 
-def _counts(peak: Any, stride: Any, terms: int, xp: Any) -> Any:
-    """Return so many numbers of amounts around the peak."""
-    first = xp.maximum(xp.round(peak - 0.45 * terms * stride), 1.0)
-    return first[..., None] + stride[..., None] * np.arange(float(terms))
+def _first(peak: Any, span: Any, xp: Any) -> Any:
+    """Return the start of a window around the peak, longer on the right, as the bell is."""
+    return xp.maximum(xp.round(peak - 0.45 * span), 1.0)
 
 
 def _log_prob(y: Any, log_mean: Any, phi: Any, log_phi: Any, power: Any) -> Any:
@@ -34,7 +34,7 @@ def _log_prob(y: Any, log_mean: Any, phi: Any, log_phi: Any, power: Any) -> Any:
     log_z = shape * (log_y - log(power - 1)) - (1 + shape) * log_phi - log(2 - power)
     peak = lax.stop_gradient(jnp.exp((2 - power) * log_y - log_phi) / (2 - power))
     stride = _stride(peak, lax.stop_gradient(power), jnp)
-    counts = _counts(peak, stride, _TERMS, jnp)
+    counts = _first(peak, _TERMS * stride, jnp) + stride * np.arange(float(_TERMS))
     terms = counts * log_z - log_gamma(counts + 1) - log_gamma(counts * shape)
     top = lax.stop_gradient(terms.max())
     series = top + log(stride * jnp.exp(terms - top).sum()) - log_y
@@ -59,18 +59,16 @@ class _Distribution:
         return self.variance
 
     def cdf(self, y: Any) -> Any:
-        stride = np.where(self.rate > 40, _stride(self.rate, self.power, np), 1.0)  # clear of zero
-        terms = 20 * np.sqrt(self.rate) / stride  # as the Poisson chances make a wider bell
-        counts = _counts(self.rate, stride, int(terms[np.isfinite(terms)].max(initial=_TERMS)), np)
-        chances = np.exp(
-            counts * np.log(self.rate)[..., None]
-            - special.gammaln(counts + 1)
-            - self.rate[..., None]
-        )
-        below = special.gammainc(
-            counts * self.shape[..., None], (np.maximum(y, 0) / self.scale)[..., None]
-        )
-        return np.where(y < 0, 0.0, np.exp(-self.rate) + stride * (chances * below).sum(-1))
+        # The Poisson chances make a wider bell, and a stride would count any chance of none twice.
+        rate, span = self.rate, 17 * np.sqrt(self.rate) + 14
+        stride = np.where(rate > 40, _stride(rate, self.power, np), 1.0)
+        first, total = _first(rate, span, np), np.exp(-rate)
+        for k in range(int(np.max(span / stride, initial=1.0, where=np.isfinite(rate)))):
+            count = first + k * stride
+            chance = np.exp(count * np.log(rate) - special.gammaln(count + 1) - rate)
+            below = special.gammainc(count * self.shape, np.maximum(y, 0) / self.scale)
+            total = total + stride * chance * below
+        return np.where(y < 0, 0.0, total)
 
     def ppf(self, q: Any) -> Any:
         high = self.centre + np.sqrt(self.variance * q / (1 - q))  # Cantelli's bound
