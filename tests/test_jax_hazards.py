@@ -273,3 +273,15 @@ def test_a_matrix_a_row_is_factorised_without_deadlock(random):
     precisions = np.linalg.inv(spreads)
     expected = np.linalg.solve(precisions.sum(0), (precisions @ y[..., None]).sum(0))[:, 0]
     assert_allclose(fit.params, expected, atol=1e-7)
+
+
+@pytest.mark.parametrize("kind", ["Explicit", "Auto"])
+def test_a_users_mesh_does_not_reach_a_regression(kind):
+    def rate():
+        family = mlmap.Family(lambda y, rate: jnp.log(rate) - rate * y, links={"rate": "log"})
+        return np.exp(mlmap.regress("y ~ 1", {"y": [0.5, 1, 1.5, 5]}, family).coef.iloc[0])
+
+    mesh = jax.make_mesh((1,), ("rows",), axis_types=(getattr(jax.sharding.AxisType, kind),))
+    with jax.set_mesh(mesh):
+        inside = rate()
+    assert_allclose([inside, rate()], 0.5)

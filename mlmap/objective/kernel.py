@@ -40,7 +40,9 @@ class RowDensity:
             )
 
         scalars = [jax.ShapeDtypeStruct((), np.float64)] * (self.n_slots + n_columns)
-        graph, self.constants = trace(flat, *scalars)
+        # The graph is kept, and must not remember a mesh that the user has set.
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            graph, self.constants = trace(flat, *scalars)
         self.graph = replace(graph, n_free=self.n_slots)
         self.sites = kinks.kink_sites(self.graph)
         self.widths: Array | None = None

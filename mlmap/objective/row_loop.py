@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -79,10 +80,11 @@ class RowLoop:
         # This thread's last table is written over, as clearing a new one costs more than few rows.
         table = vars(_scratch).pop("table", None)
         table = np.zeros(self.cells) if table is None or table.size != self.cells else table
-        _scratch.table = table = self.run(table, packed, extras)
-        found.swapaxes(0, 1)[:] = np.asarray(table)[: found.size].reshape(
-            turns, self.n_out, self.chunk
-        )
+        # Under a user's mesh the table would differ in type from its lines.
+        with nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None):
+            table = self.run(table, packed, extras)
+        filled, _scratch.table = np.asarray(table)[: found.size], table
+        found.swapaxes(0, 1)[:] = filled.reshape(turns, self.n_out, self.chunk)
 
 
 def _aligned(size: int) -> Array:
