@@ -253,3 +253,12 @@ def test_renaming_an_index_reaches_no_other_result():
     fit = mlmap.regress("y ~ x", {"x": [0, 1, 2, 3], "y": [1, 0, 2, 4]})
     fit.coef.index.name = fit.table().index.name = "mine"
     assert fit.coef.index.name is None and fit.table().index.name is None
+
+
+def test_a_held_power_of_a_negative_input_leaves_the_other_errors(random):
+    x = np.linspace(-2, 2, 40)
+    y = 3 * np.exp(-(x**2)) + random.normal(0, 0.1, 40)
+    init = {"top": 1.0, "power": mlmap.fixed(2.0)}
+    fit = mlmap.fit_curve(lambda p, x: p["top"] * jnp.exp(-(x ** p["power"])), init, x, y)
+    line = mlmap.regress(np.exp(-(x**2)), y, intercept=False)
+    assert_allclose(fit.stderr()["coef"]["top"], line.stderr()["coef"][0], rtol=1e-8)

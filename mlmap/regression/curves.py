@@ -82,7 +82,7 @@ def fit_curve(
             "fit each process's rows alone, pass device=jax.local_devices()[0]."
         )
     layout = Layout.of(init, root="coef")
-    mean = MeanFunction(function, layout.shape.under("coef"), len(layout.names))
+    mean = MeanFunction(function, layout.shape.under("coef"), layout.held, len(layout.names))
     inputs = Inputs(mean, mean.size, Dataset(x), None if isinstance(y, str) else len(y))
     mean.training = inputs.program
     if not isinstance(y, str) and len(as_column(y)) != inputs.n_rows:

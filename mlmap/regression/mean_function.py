@@ -1,12 +1,13 @@
 """A user's mean function, evaluated on any input."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from mlmap.objective.base import Array
 from mlmap.objective.data import Dataset
@@ -68,18 +69,21 @@ class Inputs:
 class MeanFunction:
     """``function(coef, x)`` as a function of the first `size` flat natural values."""
 
-    def __init__(self, function: Callable[[Any, Any], Any], shape: Shape, size: int) -> None:
-        self.function, self.shape, self.size, self.rest = (
-            function,
-            shape,
-            size,
-            sum(map(math.prod, shape.shapes)) - size,
-        )
+    def __init__(
+        self, function: Callable[[Any, Any], Any], shape: Shape, held: Array, size: int
+    ) -> None:
+        self.function, self.shape, self.held, self.size = function, shape, held, size
         self.training: Program | None = None  # how it traced when it was fitted
 
     def __call__(self, coef: Any, x: Any) -> Any:
-        values = jnp.pad(coef, (0, self.rest)) if self.rest else coef
-        return self.function(self.shape.unflatten(values)["coef"], x)
+        rest = len(self.held) - self.size
+        values, held = (
+            self.shape.unflatten(flat)["coef"]
+            for flat in (jnp.pad(coef, (0, rest)) if rest else coef, self.held)
+        )
+        # A held value may have no derivative, as the power of a negative x has not.
+        values = jax.tree.map(lambda v, h: lax.stop_gradient(v) if h.all() else v, values, held)
+        return self.function(values, x)
 
     def inputs(self, x: Any) -> Inputs:
         """Return the function with a new input, unless its closure has changed since the fit."""

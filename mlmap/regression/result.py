@@ -268,7 +268,9 @@ class RegressionFit(Fit):
             saved["levels"],
         )
         function = functions.get("function")
-        fit._function = function and MeanFunction(function, fit._record.shape, saved["n_curve"])
+        fit._function = function and MeanFunction(
+            function, fit._record.shape, fit._record.held, saved["n_curve"]
+        )
         return fit
 
     def __reduce__(self) -> Any:
