@@ -248,3 +248,13 @@ def test_a_path_says_when_no_fold_can_be_scored(random):
     path = mlmap.path(random.normal(size=(40, 3)), np.eye(40)[0], "poisson", strengths=4)
     with pytest.raises(ValueError, match="every fold"):
         _ = path.best
+
+
+@pytest.mark.parametrize(("seed", "n", "p"), [(3, 15, 45), (45, 30, 60), (122, 30, 60)])
+def test_a_lasso_on_counts_with_no_overdispersion_is_the_poisson_one(seed, n, p):
+    random = np.random.default_rng(seed)
+    X = random.normal(size=(n, p))
+    y, prior = random.poisson(np.exp(1 + X[:, 0] / 2)), Laplace(scale=10.0)
+    with pytest.warns(mlmap.FitWarning, match="theta"):
+        fit = mlmap.regress(X, y, "negative_binomial", prior=prior)
+    assert_allclose(fit.coef, mlmap.regress(X, y, "poisson", prior=prior).coef, atol=1e-6)

@@ -92,9 +92,18 @@ def by_proximal(problem: Problem, progress: Progress) -> Outcome:
     if not problem.kinked:
         reached = proximal_newton(objective, lasso, point, unit, progress)
     rounded = None if reached.optimal else objective.smoothed([reached.point.x, problem.start])
-    if rounded is None:
-        return _judged(problem, lasso, objective, reached, unit)
-    return _sharpened(problem, lasso, rounded, reached.point, unit, progress)
+    if rounded is not None:
+        return _sharpened(problem, lasso, rounded, reached.point, unit, progress)
+    found = _judged(problem, lasso, objective, reached, unit)
+    if not (reached.optimal and found.verdict.cause == "stalled"):
+        return found
+    # Rounding in a parameter that has run away can damp every step. A trust region copes with it.
+    x, (free, active) = found.x.copy(), lasso.active(objective, found.x)
+    x[free] = minimise(active, x[free], progress, Manner.BOLD, unit, warm=True)[0].point.x
+    point = objective.slope(x)
+    crossed = lasso.strength * (x - lasso.centre) * (found.x - lasso.centre) < 0
+    optimal = not crossed.any() and lasso.holds_zeros(point)
+    return _judged(problem, lasso, objective, Reached(point, True), unit) if optimal else found
 
 
 def _sharpened(

@@ -70,7 +70,10 @@ class Objective(ABC):
         return None
 
     def sketch(self, x: Array, depth: int) -> Array | None:
-        """Estimate the Hessian from about `depth` rows a parameter, unless that does not pay."""
+        """Estimate the Hessian from some of the rows, unless that does not pay.
+
+        An objective that can pick its rows takes about `depth` of them for each parameter.
+        """
         sample = self.thinned(5)
         return None if sample is None else sample.expand(x).hessian
 

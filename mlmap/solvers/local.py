@@ -25,7 +25,7 @@ class Manner(Enum):
 
     CAUTIOUS = "short first steps, which follow negative curvature"
     WARY = "short first steps, which distrust negative curvature until the slope is gone"
-    BOLD = "the full Newton step first, which suits a nearly convex objective"
+    BOLD = "as wary, but the full Newton step first, which suits a nearly convex objective"
 
 
 class Solution(NamedTuple):

@@ -39,6 +39,10 @@ class Lasso(NamedTuple):
         """Return the slope of each zero, as a share of what would move it, and 0 for the rest."""
         return abs(point.gradient) / np.where(self.free(point.x), np.inf, self.strength)
 
+    def holds_zeros(self, point: Point) -> bool:
+        """Whether no zero is pulled away, by more than rounding can leave."""
+        return bool(self.pulls(point).max() < 1 + 1e-6)
+
     def active(self, objective: Objective, x: Array) -> tuple[Array, Objective]:
         """Return the coordinates that are not zero at `x`, and the smooth problem in them."""
         free = np.flatnonzero(self.free(x))
@@ -50,7 +54,7 @@ class Reached(NamedTuple):
     """Where `proximal_newton` stopped."""
 
     point: Point
-    optimal: bool  # whether each zero meets its optimality condition
+    optimal: bool  # whether the steps ended, and each zero meets its optimality condition
     model: Array | None = None  # nearly the Hessian, in the coordinates that are not zero
 
 
@@ -73,7 +77,7 @@ def head_start(objective: Objective, lasso: Lasso, x: Array, progress: Progress)
         working = np.flatnonzero(free)
         inner = objective.restricted(x, working)
         if (start := inner.slope(x[working])).finite:
-            steps = _newton(inner, lasso.among(working), start, 0.1, progress, _ROUGH)
+            steps = _newton(inner, lasso.among(working), start, 1.0, progress, True)
             return _widened(objective, lasso, x, working, steps)
     return first_point(objective, x)
 
@@ -90,21 +94,22 @@ def proximal_newton(
         x, active, pull = point.x, lasso.free(point.x), lasso.pulls(point)
         entering = np.count_nonzero(pull > 1 + 1e-9)
         before, value = value, point.value + lasso.value(x)
-        if model is not None and not (entering and value < before):
-            return Reached(point, bool(pull.max() < 1 + 1e-6), model)  # which rounding can leave
+        solved = model is not None  # on the last working set
+        if solved and not (entering and value < before):
+            return Reached(point, lasso.holds_zeros(point), model)
         # The strongest pulls join, with those about to, so that the set seldom needs revising.
-        stayed, count = active.sum() - count, active.sum()
-        eager = np.count_nonzero(pull > (0.85 if model is None else 0.97))
-        joining = min(max(_JOINING, count, 3 * stayed), eager) if len(x) > _FEW else None
+        # The set grows faster while its newcomers stay, and pulls move little once it is solved.
+        growth, count = active.sum() - count, active.sum()
+        eager = np.count_nonzero(pull > (0.97 if solved else 0.85))
+        joining = min(max(_JOINING, count, 3 * growth), eager) if len(x) > _FEW else None
         active[np.argsort(-pull)[:joining]] = True
         working, is_part = np.flatnonzero(active), not active.all()
-        rough = is_part and entering > max(_FEW, count) and model is None
+        rough = is_part and not solved and bool(entering > max(_FEW, count))
         inner, start, part = objective, point, lasso
         if is_part:
             inner, part = objective.restricted(x, working), lasso.among(working)
             start = Point(x[working], point.value, point.gradient[working])
-        enough = 0.1 * unit if rough else CLOSE * unit
-        steps = _newton(inner, part, start, enough, progress, _ROUGH * rough)
+        steps = _newton(inner, part, start, unit, progress, rough)
         free = part.free(steps.point.x)
         model = None if rough else steps.hessian[free][:, free]
         point = _widened(objective, lasso, x, working, steps) if is_part else steps.point
@@ -137,25 +142,20 @@ def _widened(objective: Objective, lasso: Lasso, x: Array, working: Array, steps
 
 
 def _newton(
-    objective: Objective,
-    lasso: Lasso,
-    point: Point,
-    enough: float,
-    progress: Progress,
-    share: float = 0.0,
+    objective: Objective, lasso: Lasso, point: Point, unit: float, progress: Progress, rough: bool
 ) -> _Steps:
-    """Take steps until one leaves less than `enough`, or gains less than a `share` of the first."""
+    """Take steps to the optimum or, if `rough`, until one gains little beside the first."""
     costly, hessian = objective.costly_curvature, point.hessian
     gain = before = np.inf
-    sketching, whole = costly and hessian is None, False
+    enough, sketching, whole = (0.1 if rough else CLOSE) * unit, costly and hessian is None, False
     for _ in range(_MAX_STEPS):
         # While steps shrink fast, the last Hessian is still good and saves most of the work.
-        far = hessian is None or (gain > 0.02 * abs(point.value) and not share)
+        far = hessian is None or (gain > 0.02 * abs(point.value) and not rough)
         if point.hessian is not None:
             hessian = point.hessian
         elif far or gain > 0.1 * before:
-            sketching = sketching and (far or bool(share)) and gain <= before / 2
-            hessian = objective.sketch(point.x, _SHALLOW if share else _DEEP) if sketching else None
+            sketching = sketching and (far or rough) and gain <= before / 2
+            hessian = objective.sketch(point.x, _SHALLOW if rough else _DEEP) if sketching else None
             if hessian is None or whiten(hessian) is None:  # as when it has missed a rare level
                 sketching, hessian = False, objective.expand(point.x).hessian
         if not np.isfinite(hessian).all():
@@ -165,14 +165,16 @@ def _newton(
         change = lasso.strength @ (abs(offset + step) - abs(offset))
         gain, before = -float(point.gradient @ step + change), gain
         x = lasso.centre + (offset + step)
-        if before < np.inf and not share and (left := _left(gain, before, costly)) < enough:
+        if rough and whole and gain < enough:
+            return _Steps(point, gain, hessian, x)
+        # Where steps are dear, go by what this one will leave at the pace of the last.
+        pace = min(max(2 * gain / before, 1e-3), 1.0) if costly and before > 0 else 1.0
+        if gain * pace < enough and before < np.inf and not rough:
             if (abs(x - point.x) <= 1e-3 * (1 + abs(x))).all():  # not a leap along a plateau
                 forecast = Quadratic(point._replace(hessian=hessian)).slope(x)
-                return _Steps(forecast._replace(hessian=point.hessian), left, hessian)
+                return _Steps(forecast._replace(hessian=point.hessian), gain * pace, hessian)
             if gain < enough:
                 break
-        if share and whole and gain < enough:
-            return _Steps(point, gain, hessian, x)
         evaluate = objective.slope if costly else objective.expand
         trial, whole = _backtrack(evaluate, lasso, point, step, gain, 2 if sketching else 50)
         if trial is None and sketching:  # it has missed rows that matter, such as outliers
@@ -183,17 +185,11 @@ def _newton(
             break
         if costly:
             hessian = _updated(hessian, trial.x - point.x, trial.gradient - point.gradient)
-        point, enough = trial, max(enough, share * gain * whole)
+        point, enough = trial, max(enough, _ROUGH * gain) if rough and whole else enough
         progress.step(point.value + lasso.value(point.x))
-        if gain < enough or (not share and before / 2 < gain < 1e3 * enough):  # or it is rounding
+        if gain < enough or (not rough and before / 2 < gain < 1e3 * enough):  # or it is rounding
             break
     return _Steps(point, gain, hessian)
-
-
-def _left(gain: float, before: float, stale: bool) -> float:
-    """Forecast what a step will leave to gain. Its pace rises, unless the Hessian is `stale`."""
-    pace = min(2 * gain / before, 1.0) if before > 0 else 1.0
-    return gain * (max(pace, 1e-3) if stale else max(pace, 1e-2) ** 2)
 
 
 def _updated(hessian: Array, move: Array, change: Array) -> Array:
