@@ -83,8 +83,7 @@ def next_on_path(problem: Problem, last: Outcome) -> Outcome | None:
         return None
     with np.errstate(all="ignore"):
         point = first_point(objective, last.x) if problem.priors else last.witness
-        # To 1e-4 standard errors, which no held-out score can see. Exact steps can stop sooner.
-        unit = (1e3 if objective.costly_curvature else 1e7) * unit_of(point)
+        unit = 1e3 * unit_of(point)  # within 1e-4 standard errors, which no held-out score can see
         point, optimal, _ = proximal_newton(objective, lasso, point, unit, steps)
     moved = last._replace(x=point.x, value=point.value + lasso.value(point.x), witness=point)
     return moved if optimal and steps.count <= _LONG_PATH else None
