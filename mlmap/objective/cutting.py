@@ -44,7 +44,6 @@ class Cut(NamedTuple):
         matrices = {i: (k, 1) for k, i in enumerate(data) if by_row[k] and len(graph.shape(i)) == 2}
         moving, of_rows = graph.moving(), graph.following(i for i, own in zip(data, by_row) if own)
         places, products, derived, others = {x: np.arange(graph.shape(x)[0])}, [], [], []
-        makers = {i: op for op in graph.ops for i in op.outputs}
         parameters, given = moving - of_rows, of_rows - graph.following([x])
         for op in graph.ops:
             if op.name == "transpose" and op.inputs[0] in matrices:
@@ -54,7 +53,7 @@ class Cut(NamedTuple):
                 places[op.outputs[0]] = moved
             elif product := (
                 _product(op, parameters, matrices, graph)
-                or _weighted_sum(op, makers, parameters, matrices, graph)
+                or _weighted_sum(op, parameters, matrices, graph)
                 or _lookup(op, parameters, given, graph)
             ):
                 products.append(product)
@@ -85,11 +84,14 @@ class Cut(NamedTuple):
     def n_predictors(self) -> int:
         return sum(len(product.order) for product in self.products)
 
+    @property
+    def is_narrow(self) -> bool:
+        """Whether it has products, and few enough slots for a `RowDensity`."""
+        return bool(self.products) and self.n_predictors + len(self.shared_places) <= _MAX_SLOTS
+
     def pays(self, size: int, by_row: list[bool]) -> bool:
         """Whether a graph of one row and `size` parameters is quicker to differentiate as cut."""
         rest, n_products = self.rest, len(self.products)
-        if not n_products or self.n_predictors + len(self.shared_places) > _MAX_SLOTS:
-            return False
         # The Hessian is formed in the entries of each table, however few of them are free.
         if any(product.order.shape[1] > 2 * size + _SHORT for product in self.products):
             return False
@@ -162,14 +164,10 @@ def _product(
 
 
 def _weighted_sum(
-    op: Op,
-    makers: dict[int, Op],
-    parameters: set[int],
-    matrices: dict[int, tuple[int, int]],
-    graph: Graph,
+    op: Op, parameters: set[int], matrices: dict[int, tuple[int, int]], graph: Graph
 ) -> Product | None:
     """Return the product that is written ``(X * w).sum(1)``."""
-    terms = makers.get(op.inputs[0]) if op.name == "reduce_sum" else None
+    terms = graph.makers.get(op.inputs[0]) if op.name == "reduce_sum" else None
     if terms is None or terms.name != "mul":
         return None
     for data, weights in (terms.inputs, terms.inputs[::-1]):

@@ -126,8 +126,12 @@ def _factor(values: Any) -> pd.Categorical:
 
 def is_numeric(column: Any) -> bool:
     """Whether a result of `as_column` holds real numbers or truth values."""
-    is_array = isinstance(column, np.ndarray | jax.Array) and isinstance(column.dtype, np.dtype)
-    return is_array and column.dtype.kind in "biuf"
+    return isinstance(column, np.ndarray | jax.Array) and is_real(column.dtype)
+
+
+def is_real(dtype: Any) -> bool:
+    """Whether `dtype` is one of NumPy's for real numbers or truth values."""
+    return isinstance(dtype, np.dtype) and dtype.kind in "biuf"
 
 
 def require_same_index(named: Mapping[str, Any], known: Any = None, owner: str = "data") -> Any:
@@ -196,8 +200,7 @@ class Dataset:
         columns, kept = columns_of(node), {}
         for name in columns:
             dtype = columns[name].dtype
-            plain = isinstance(dtype, np.dtype) and dtype.kind in "biuf"
-            column = columns[name] if plain else _numbers_or_none(columns[name])
+            column = columns[name] if is_real(dtype) else _numbers_or_none(columns[name])
             if column is None:
                 self.omitted[name] = str(dtype)
             else:

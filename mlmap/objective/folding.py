@@ -1,7 +1,7 @@
 """Split a graph into the work that no parameter enters, which is needed once, and the rest."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,12 +38,20 @@ class Folded(NamedTuple):
         graph = self.before
         known = dict(zip(graph.captured + graph.arguments[1:], [*constants, *arrays]))
         if missing := [i for i in graph.outputs if i not in known]:
-            graph = replace(graph, outputs=missing, n_free=0).pruned()
-            read = [np.asarray(a).view() if own else None for a, own in zip(arrays, graph.read[1:])]
-            run = compiled((graph.key, _evaluate), partial(_evaluate, graph))
-            known.update(zip(missing, run(Block(constants, read, None))))
-        return [np.asarray(known[i]) for i in self.before.outputs]
+            read = [a if a is None else np.asarray(a).view() for a in arrays]
+            known.update(zip(missing, of_data(graph, missing)(Block(constants, read, None))))
+        return [np.asarray(known[i]) for i in graph.outputs]
 
 
-def _evaluate(graph: Graph, block: Block) -> Any:
-    return graph(block.constants, arguments(graph, None, block))
+def of_data(graph: Graph, values: list[int]) -> Callable[[Block], Any]:
+    """Return the compiled function of a block that gives `values`, which no parameter enters."""
+    graph = replace(graph, outputs=values, n_free=0).pruned()
+    run = compiled(
+        (graph.key, of_data), lambda block: graph(block.constants, arguments(graph, None, block))
+    )
+
+    def call(block: Block) -> Any:
+        read = [array if own else None for array, own in zip(block.arrays, graph.read[1:])]
+        return run(block._replace(arrays=read))
+
+    return call

@@ -120,6 +120,11 @@ class Graph:
         return replace(self, ops=kept[::-1], literals=literals)
 
     @cached_property
+    def makers(self) -> dict[int, Op]:
+        """The operation that gives each computed value."""
+        return {i: op for op in self.ops for i in op.outputs}
+
+    @cached_property
     def read(self) -> list[bool]:
         """Whether each argument is used."""
         used = {i for op in self.ops for i in op.inputs}.union(self.outputs)

@@ -14,11 +14,11 @@ from scipy import sparse
 
 from mlmap.objective.base import Array, Curvature, Point
 from mlmap.objective.chain import Predictor
-from mlmap.objective.compiling import Recent, compiled
+from mlmap.objective.compiling import Recent
 from mlmap.objective.cutting import Cut
-from mlmap.objective.derivatives import Block, arguments
 from mlmap.objective.design import Design
 from mlmap.objective.entrywise import Entrywise
+from mlmap.objective.folding import of_data
 from mlmap.objective.function import FunctionLikelihood
 from mlmap.objective.graph import frozen
 from mlmap.objective.kernel import RowDensity
@@ -135,10 +135,10 @@ def lifted(likelihood: FunctionLikelihood) -> FunctionLikelihood:
         return likelihood
     cut = Cut.of(likelihood.traced.graph, program.by_row)
     flat = all(_is_column(arrays[k]) for k in cut.columns if program.by_row[k])
-    if not (flat and cut.products) or (one := program.part(1)) is None:
+    if not (flat and cut.is_narrow) or (one := program.part(1)) is None:
         return likelihood
     cut = Cut.of(one.graph, program.by_row)
-    if not cut.pays(likelihood.size, program.by_row):
+    if not (cut.is_narrow and cut.pays(likelihood.size, program.by_row)):
         return likelihood
     tables = [*(product.coefficients for product in cut.products), one.graph.arguments[0]]
     head = Entrywise.of(replace(one.graph, outputs=tables).pruned(), one.constants)
@@ -163,13 +163,8 @@ def _columns(likelihood: FunctionLikelihood, values: list[int]) -> list[Array]:
     """
     if not values:
         return []
-    graph = replace(likelihood.traced.graph, outputs=values, n_free=0).pruned()
-
-    def of(block: Block) -> Any:
-        return graph(block.constants, arguments(graph, None, block))
-
     blocks = list(likelihood._with(weights=None).blocks())
-    found = zip(*map_blocks(compiled((graph.key, _columns), of), blocks))
+    found = zip(*map_blocks(of_data(likelihood.traced.graph, values), blocks))
     return [np.concatenate(parts).ravel()[: likelihood.length] for parts in found]
 
 

@@ -16,8 +16,7 @@ def picking_by_row(graph: Graph, constants: list[Any]) -> tuple[Graph, list[Any]
     """Return the graph with no row numbers in such picks, and the constants that it still reads."""
     if not graph.uses("gather"):
         return graph, constants
-    makers = {i: op for op in graph.ops for i in op.outputs}
-    known = graph.literals | dict(zip(graph.captured, constants))
+    makers, known = graph.makers, graph.literals | dict(zip(graph.captured, constants))
 
     def counts(value: int, n: int) -> bool:
         """Whether `value` holds 0 to n - 1 in order, perhaps after JAX's wrapping of negatives."""
