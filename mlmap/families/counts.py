@@ -14,7 +14,7 @@ def _rate(y: Any) -> float:
 
 
 def _share(y: Any, trials: Any = 1.0) -> dict[str, Any]:
-    return {"mean": (y.sum() + 0.5) / (np.broadcast_to(trials, y.shape).sum() + 1)}
+    return {"mean": (y.sum() + 0.5) / (np.mean(trials) * len(y) + 1)}
 
 
 bernoulli = Family(

@@ -140,13 +140,13 @@ class Likelihood(Objective):
     def thinned(self, stride: int) -> "Objective | None":
         if self.length < 10_000 or not self.can_thin(self.length // stride):
             return None
-        return self.take(slice(0, None, stride)).standing_for(
-            self.length if self.weights is None else self.weights.sum()
-        )
+        return self.take(slice(0, None, stride)).standing_for(self.total_weight or self.length)
 
     def standing_for(self, total_weight: float) -> "Likelihood | None":
         """Return the likelihood with its weights scaled up to this total."""
-        weights = np.ones(self.length) if self.weights is None else self.weights
+        weights = self.weights
+        if weights is None or is_even(weights):
+            return self.reweighted(np.broadcast_to(total_weight / self.length, self.length))
         return self.reweighted(weights * (total_weight / weights.sum())) if weights.any() else None
 
     def kink_sizes(self, x: Array) -> Array | None:
@@ -176,7 +176,9 @@ class Likelihood(Objective):
 
     @property
     def total_weight(self) -> float | None:
-        return self.n_rows if self.weights is None else float(self.weights.sum())
+        if self.weights is None:
+            return self.n_rows
+        return float(self.weights[0] * self.length if is_even(self.weights) else self.weights.sum())
 
 
 class Sum(Objective):
@@ -297,6 +299,11 @@ class Quadratic(Objective):
     def curvature(self, x: Array) -> Curvature:
         hessian = self.point.hessian
         return Curvature(hessian.dot, hessian.diagonal, lambda index: hessian[np.ix_(index, index)])
+
+
+def is_even(weights: Array) -> bool:
+    """Whether `weights` is one number above zero, broadcast to all rows: then none need be read."""
+    return weights.strides == (0,) and bool(weights[:1].any())
 
 
 def total(parts: Sequence[Any]) -> Any:

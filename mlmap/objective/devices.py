@@ -100,10 +100,10 @@ def host() -> Any:
 
 
 def is_resident(array: Any) -> bool:
-    """Whether `array` is on an accelerator, or sharded, so that NumPy would have to copy it."""
+    """Whether `array` is sharded, or on another device than the host's own."""
     if not isinstance(array, jax.Array) or isinstance(array, jax.core.Tracer):
         return False
-    return len(array.devices()) > 1 or next(iter(array.devices())).platform != "cpu"
+    return array.devices() != {host()} or host().platform != "cpu"
 
 
 def rows_of(array: Any, rows: Any) -> Any:

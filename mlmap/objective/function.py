@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from mlmap.objective import devices, kinks
-from mlmap.objective.base import Array, Curvature, Likelihood, Point, unit_columns
+from mlmap.objective.base import Array, Curvature, Likelihood, Point, is_even, unit_columns
 from mlmap.objective.derivatives import Block, Derivatives, differences, estimate_diagonal
 from mlmap.objective.graph import Graph
+from mlmap.objective.pieces import Ones
 from mlmap.objective.probes import index_out_of_range, seems_independent
 from mlmap.objective.program import Program
-from mlmap.objective.workers import fold_blocks, map_blocks, row_slices, stream_blocks
+from mlmap.objective.workers import compact, fold_blocks, map_blocks, row_slices, stream_blocks
 from mlmap.randomness import generator
 
 _BLOCK_BYTES = 4 * 2**20  # so that the gradient's second read of a block comes from cache
@@ -101,9 +102,9 @@ class FunctionLikelihood(Likelihood):
         return twin
 
     def take(self, rows: slice | Array) -> "FunctionLikelihood":
-        rows = np.arange(self.length)[rows]
         weights = None if self.weights is None else self.weights[rows]
-        return self.with_rows(self.program.select(self.arrays, rows), len(rows), weights)
+        arrays = [compact(array) for array in self.program.select(self.arrays, rows)]
+        return self.with_rows(arrays, Ones(self.length).take(rows).n_rows, weights)
 
     def can_thin(self, n_rows: int) -> bool:
         return self.independent and n_rows >= max(1000, 20 * self.size, self.program.overhead)
@@ -122,6 +123,8 @@ class FunctionLikelihood(Likelihood):
         moving = self.placement is not None and not any(map(devices.is_resident, self.arrays))
         if moving and self.independent and not self.placement.holds(self._row_bytes * self.length):
             return None
+        if moving:  # several threads move host data faster than one
+            return map_blocks(self._block, self._slices)
         return [self._block(rows) for rows in self._slices]
 
     def blocks(self) -> Iterator[Block]:
@@ -129,6 +132,7 @@ class FunctionLikelihood(Likelihood):
 
     def _block(self, rows: slice) -> Block:
         arrays, weights = self.arrays, np.ones(()) if self.weights is None else self.weights[rows]
+        weights = weights[0, ...] if is_even(weights) else weights
         if self.independent:
             chosen: slice | Array = rows
             if rows.stop - rows.start < self.block_size or not weights.all():

@@ -136,6 +136,11 @@ class Graph:
         return max((math.prod(self.shape(i)) for op in self.ops for i in op.outputs), default=1)
 
     @cached_property
+    def largest_moving(self) -> int:
+        """The same among the values that have derivatives."""
+        return max((math.prod(self.shape(i)) for i in self.moving()), default=1)
+
+    @cached_property
     def extent(self) -> float:
         """The cells in the largest value that it reads or makes, or infinity if it has a loop."""
         if self.uses("scan") or self.uses("while"):

@@ -26,6 +26,7 @@ from mlmap.objective.base import (
 from mlmap.objective.chain import Chain, Predictor
 from mlmap.objective.data import Dataset
 from mlmap.objective.function import FunctionLikelihood
+from mlmap.objective.graph import frozen
 from mlmap.objective.kernel import RowDensity
 from mlmap.objective.pieces import Dense, Rows
 from mlmap.objective.program import Program
@@ -263,5 +264,9 @@ class LinearLikelihood(Likelihood):
             return row(lines, data[1])
 
         data = Dataset(([predictor.operands() for predictor in predictors], list(self.columns)))
-        program = Program(log_densities, self.size, data, "the family")
+        forms = [
+            (p.count, *((type(one), one.width) for one in p.design.pieces)) for p in predictors
+        ]
+        key = (density.graph.key, frozen([density.constants, density.widths]), *forms)
+        program = Program(log_densities, self.size, data, "the family", True, key)
         return FunctionLikelihood(program, self.weights)

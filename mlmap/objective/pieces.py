@@ -44,7 +44,7 @@ class Piece(ABC):
 
     @abstractmethod
     def operands(self) -> list[Any]:
-        """Return arrays with one entry a row, from which `product` can work."""
+        """Return all that `product` reads: arrays with one entry a row, or one for all rows."""
 
     @abstractmethod
     def product(self, coefficients: Any, *operands: Any) -> Any:
@@ -172,12 +172,14 @@ class Dense(Piece):
         return array if self.shift is None else array - self.shift
 
     def operands(self) -> list[Any]:
-        return [np.asarray(self.source) if isinstance(self.source, Columns) else self.source]
+        source = np.asarray(self.source) if isinstance(self.source, Columns) else self.source
+        shift = None if self.shift is None else self.shift[None]
+        return [source, shift, None] if self.far else [source, None, shift]
 
     def product(self, coefficients: Any, *operands: Any) -> Any:
-        if self.shift is None or self.far:
-            return coefficients @ (operands[0] - self.shift.copy() if self.far else operands[0]).T  # type: ignore[union-attr]
-        return coefficients @ operands[0].T - (coefficients @ self.shift.copy())[:, None]
+        source, before, after = operands
+        product = coefficients @ (source if before is None else source - before).T
+        return product if after is None else product - coefficients @ after.T
 
     def select(self, columns: Array) -> Piece:
         shift = None if self.shift is None else self.shift[columns]

@@ -101,6 +101,24 @@ def fold_blocks(function: Callable[[T], R], blocks: Sequence[T], add: Callable[[
     return first
 
 
+def compact(array: Any) -> Any:
+    """Return `array`, or a copy of a NumPy view with gaps. Threads share the wait for memory."""
+    if not isinstance(array, np.ndarray) or array.flags.forc:
+        return array
+    copy = np.empty_like(array)
+    parts = even_slices(len(array), len(array), array.size > WORTH_THREADS)
+    map_blocks(lambda rows: np.copyto(copy[rows], array[rows]), parts)
+    return copy
+
+
+def everywhere(test: Callable[[Any], Any], vector: Any) -> bool:
+    """Whether `test` is true of every entry. Parts that stay in cache are tested on every core."""
+    if len(vector) <= WORTH_THREADS:
+        return bool(test(vector).all())
+    parts = even_slices(len(vector), WORTH_THREADS // 2)
+    return all(map_blocks(lambda rows: test(vector[rows]).all(), parts))
+
+
 def row_slices(n_rows: int, size: int) -> list[slice]:
     """Cut `n_rows` into consecutive slices of at most `size`."""
     return [slice(start, min(start + size, n_rows)) for start in range(0, max(n_rows, 1), size)]

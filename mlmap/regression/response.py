@@ -10,6 +10,7 @@ from mlmap.errors import listing
 from mlmap.families.supports import SUPPORTS
 from mlmap.objective.base import Array
 from mlmap.objective.data import is_numeric
+from mlmap.objective.workers import everywhere
 from mlmap.regression.factors import match_levels, observed_levels
 from mlmap.regression.table import Table
 
@@ -37,7 +38,7 @@ def as_binary(column: Any, name: str, table: Table, declared: bool) -> tuple[Arr
     """Return 0 and 1 for any coding of two outcomes, with the outcomes. The second is the event."""
     if is_numeric(column):
         y = np.asarray(column, float)
-        if SUPPORTS["binary"].holds(y).all():
+        if everywhere(SUPPORTS["binary"].holds, y):
             return y, [False, True] if column.dtype == bool else [0, 1]
         if (y != np.floor(y)).any():
             check_support(y, "binary", name, table)
@@ -103,9 +104,8 @@ def as_successes(y: Array, trials: Array, name: str, table: Table) -> Array:
 
 def check_support(y: Array, support: str, name: str, table: Table) -> None:
     """Raise at the first response that the family cannot produce."""
-    bad = ~SUPPORTS[support].holds(y)
-    if bad.any():
-        row = int(bad.argmax())
+    if not everywhere(holds := SUPPORTS[support].holds, y):
+        row = int(holds(y).argmin())
         raise ValueError(
             f"The response {name} must be {SUPPORTS[support].text} for this family, but row "
             f"{table.place(row)} has {y[row]:.12g}.{_HINTS.get(support, '')}"

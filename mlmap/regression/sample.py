@@ -93,7 +93,7 @@ class Reader:
             raise ValueError(
                 f"The response {self.name} has shape {column.shape}, expected ({table.n_rows},)."
             )
-        if is_numeric(column) and not np.isfinite(column.sum()):
+        if is_numeric(column) and column.dtype.kind == "f":
             response.check_support(np.asarray(column, float), "real", self.name, table)
         return column
 

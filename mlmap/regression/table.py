@@ -20,7 +20,7 @@ from mlmap.objective.data import (
 )
 from mlmap.objective.devices import is_resident, rows_of
 from mlmap.objective.pieces import product_of
-from mlmap.objective.workers import map_blocks, row_slices
+from mlmap.objective.workers import everywhere, map_blocks, row_slices
 from mlmap.regression.sources import MATRIX, MatrixColumns, Source
 
 COPY_CELLS = 2**20
@@ -244,7 +244,9 @@ def _faults(column: Any) -> tuple[Array | None, Array | None]:
 
 
 def _all_finite(array: Array) -> bool:
-    """Test by a sum, which reads the array once and allocates nothing of its size."""
+    """Test in a way that reads the array once and allocates nothing of its size."""
+    if array.ndim == 1:
+        return everywhere(np.isfinite, array)
     with np.errstate(all="ignore"), jax.enable_x64(True):
         if array.ndim < 2 or array.size < 2**16 or is_resident(array):
             return bool(np.isfinite(array.sum()))

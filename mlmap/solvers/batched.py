@@ -199,7 +199,7 @@ def _initial(start: Array) -> Array:
     return table
 
 
-def _block_of(members: Members, chosen: Array, put: Callable[[Any, bool], Any]) -> Block:
+def _block_of(members: Members, chosen: Any, put: Callable[[Any, bool], Any]) -> Block:
     pairs = zip(members.block.arrays, members.stacked)
     arrays = [a if a is None else put(rows_of(a, chosen if own else ...), own) for a, own in pairs]
     return Block(members.block.constants, arrays, put(members.block.weights[chosen], True))
@@ -231,7 +231,8 @@ def _on_device(
 ) -> State:
     """Advance all the members at once: a device is better kept full than spared finished ones."""
     count = len(members.start)
-    chosen = np.resize(np.arange(count), placement.rounded(count))
+    padded = placement.rounded(count)
+    chosen = slice(None) if padded == count else np.resize(np.arange(count), padded)
     block = _block_of(members, chosen, placement.put)
     table = placement.put(_initial(members.start[chosen]), True)
     for _ in range(_MAX_STEPS):
