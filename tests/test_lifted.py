@@ -37,6 +37,10 @@ def line(w, d):
     return d["X"] @ w[:4]
 
 
+def by_column(w, d):
+    return w[0] * d["y"] - d["k"] * w[1] + w[2] * w[3] * d["y"] * d["seen"] + w[4] * d["y"] ** 2
+
+
 def softmax(w, d):
     scores = jnp.pad(d["X"] @ w.reshape(2, 4).T, ((0, 0), (1, 0)))
     return (jax.nn.log_softmax(scores) * (d["k"][:, None] == jnp.arange(3))).sum(1)
@@ -75,14 +79,36 @@ LIFTED = {
     "a group's slopes": lambda w, d: -jnp.cosh((w[:6].reshape(3, 2)[d["k"]] ** 2).sum(1) - d["y"]),
     "pairs": lambda w, d: -jnp.logaddexp(0.0, w[d["k"]] - w[2 * d["k"] + 1]),
     "a group read twice": lambda w, d: -jnp.cosh(w[d["k"]] * d["y"]) - w[d["k"]] ** 4,
+    "mixed weights": lambda w, d: -((d["y"] - line(w * w[7], d)) ** 2),
+    "centred weights": lambda w, d: -((d["y"] - line(w - w.mean(), d)) ** 2),
+    "effects that add up to zero": lambda w, d: (
+        -jnp.cosh(jnp.append(w[:2], -w[:2].sum())[d["k"]] - line(w[4:], d))
+    ),
+    "separate columns": lambda w, d: -jnp.cosh(w[7] + by_column(w, d)),
+    "unpacked coefficients": lambda w, d: -jnp.cosh(by_column(tuple(w), d) * d["y"]),
+    "columns beside a kink": lambda w, d: -jnp.cosh(by_column(w, d) + abs(w[7]) * d["y"] ** 3),
+    "columns of a matrix": lambda w, d: -jnp.cosh(sum(w[j] * d["X"][:, j] for j in range(4))),
+    "a sum that is written twice": lambda w, d: d["y"] * by_column(w, d) - jnp.exp(by_column(w, d)),
+    "a part of a sum that is read again": lambda w, d: (
+        -jnp.cosh((part := line(w, d) - w[d["k"]]) - d["Z"] @ w[6:]) * jnp.cos(part)
+    ),
+    "a term that is added twice": lambda w, d: -jnp.cosh(line(w, d) + w[d["k"]] + line(w, d)),
+    "signs": lambda w, d: -jnp.exp(d["y"] - (-line(w, d) - (w[d["k"]] - d["Z"] @ w[6:]))),
+    "slopes by group": lambda w, d: -jnp.cosh(w[d["k"]] + w[3:][d["k"]] * d["y"] * d["seen"]),
+    "a group inside and outside a sum": lambda w, d: (
+        d["y"] * w[d["k"]] - jnp.exp(w[d["k"]] + line(w[4:], d))
+    ),
+    "sums of several predictors": lambda w, d: special.logsumexp(
+        d["X"] @ w.reshape(4, 2) - w[:6].reshape(3, 2)[d["k"]] + (d["Z"] @ w[:2])[:, None], 1
+    ),
     "a pick in each row": lambda w, d: jax.nn.log_softmax(
         d["X"] @ w[np.arange(12) % 8].reshape(4, 3)
     )[jnp.arange(len(d["k"])), d["k"]],
 }
 LEFT = {
     "a lag": lambda w, d: -(jnp.cumsum(line(w, d)) ** 2),
-    "mixed weights": lambda w, d: -((d["y"] - line(w * w[7], d)) ** 2),
-    "centred weights": lambda w, d: -((d["y"] - line(w - w.mean(), d)) ** 2),
+    "two columns": lambda w, d: -jnp.cosh(w[0] * d["y"] + w[1] * d["k"]),
+    "weights with no curvature": lambda w, d: line(special.gammainc(jnp.exp(w + w[7]), 1.0), d),
     "kinked weights": lambda w, d: -((d["y"] - line(abs(w), d)) ** 2),
     "weights scaled by data": lambda w, d: -((d["y"] - line(w * d["df"], d)) ** 2),
     "a group that moves": lambda w, d: -(w[(d["y"] > w[0]).astype(int)] ** 2),
@@ -136,7 +162,7 @@ def test_rows_without_weight_may_hold_anything(data, random):
         assert_allclose(found, wanted, rtol=1e-11, atol=1e-11)
 
 
-@pytest.mark.parametrize("name", ["groups", "counts"])
+@pytest.mark.parametrize("name", ["groups", "counts", "separate columns", "slopes by group"])
 def test_some_rows_keep_their_groups_and_factorials(name, data, random):
     x, rows = random.normal(size=8) / 3, random.permutation(N)[:20]
     lifted, whole = pair(LIFTED[name], data, random.integers(3, size=N))
@@ -144,8 +170,11 @@ def test_some_rows_keep_their_groups_and_factorials(name, data, random):
         assert_allclose(found, wanted, rtol=1e-11, atol=1e-11)
 
 
-def test_a_product_that_is_written_twice_has_one_slot(data):
-    assert pair(LIFTED["a group read twice"], data)[0].density.n_slots == 1
+@pytest.mark.parametrize(
+    "name", ["a group read twice", "a sum that is written twice", "signs", "slopes by group"]
+)
+def test_one_sum_has_one_slot(name, data):
+    assert pair(LIFTED[name], data)[0].density.n_slots == 1
 
 
 @pytest.mark.parametrize("n_groups", [30, 700])

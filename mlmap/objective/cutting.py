@@ -1,4 +1,4 @@
-"""Find where a graph's parameters meet its rows: in ``X @ w``, or in ``effect[group]``."""
+"""Cut a graph where its parameters meet its rows: at the sums of its linear terms."""
 
 import math
 from dataclasses import replace
@@ -6,32 +6,24 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax.lax import GatherDimensionNumbers
 
 from mlmap.objective.base import Array
 from mlmap.objective.entrywise import rearranged
-from mlmap.objective.graph import Graph, Op
+from mlmap.objective.graph import Graph, Op, has_user_rule
 from mlmap.objective.kernel import RowDensity
+from mlmap.objective.kinks import kink_sites
 from mlmap.objective.special import LONG_RULES
+from mlmap.objective.terms import SIGNS, Finder, Term, sums_of
 
 _MAX_SLOTS = 8  # the Hessian takes one cross-product for each pair of them
 _SHORT = 32  # entries of a table, which cost little whatever they depend on
-
-
-class Product(NamedTuple):
-    """One value of a graph that is a data matrix, or a group's dummies, times coefficients."""
-
-    value: int
-    coefficients: int  # the value that holds them
-    order: Array  # of its entries, with one line for each predictor
-    matrix: int | None  # its place among the data's arrays
-    codes: int | None = None  # or else the value that holds each row's group
+_FEW_COLUMNS = 2  # up to which XLA is as quick with ``a * x + b * z`` as it is written
 
 
 class Cut(NamedTuple):
-    """A graph as its products, and the `rest`, which takes them as its first arguments."""
+    """A graph as `sums` of terms, and the `rest`, which takes those as its first arguments."""
 
-    products: list[Product]
+    sums: list[list[Term]]
     shared: list[Array]  # for each of the next arguments, its places in the free vector
     columns: list[int]  # for each of the next, its place among the data's arrays
     derived: list[int]  # the last: costly functions of a row's data, which are needed only once
@@ -40,41 +32,33 @@ class Cut(NamedTuple):
     @classmethod
     def of(cls, graph: Graph, by_row: list[bool]) -> "Cut":
         x, *data = graph.arguments
-        # Each matrix's place among the data's arrays, and the axis along which a row lies.
-        matrices = {i: (k, 1) for k, i in enumerate(data) if by_row[k] and len(graph.shape(i)) == 2}
-        moving, of_rows = graph.moving(), graph.following(i for i, own in zip(data, by_row) if own)
-        places, products, derived, others = {x: np.arange(graph.shape(x)[0])}, [], [], []
-        parameters, given = moving - of_rows, of_rows - graph.following([x])
+        rows = [i for i, own in zip(data, by_row) if own]
+        of_rows = graph.following(rows)
+        given = of_rows - graph.following([x])
+        matrices = [i for i in rows if len(graph.shape(i)) == 2]
+        # Coefficients are differentiated apart, where no kink is rounded and no rule is watched.
+        ruled = [op.outputs[0] for op in graph.ops if has_user_rule(op)]
+        parameters = graph.moving() - graph.following([*data, *kink_sites(graph), *ruled])
+        finder = Finder(graph, matrices, parameters, given)
+        places, derived, others = {x: np.arange(graph.shape(x)[0])}, [], []
         for op in graph.ops:
-            if op.name == "transpose" and op.inputs[0] in matrices:
-                k, axis = matrices[op.inputs[0]]
-                matrices[op.outputs[0]] = k, op.params["permutation"].index(axis)
-            if (moved := rearranged(op, places, graph)) is not None:
-                places[op.outputs[0]] = moved
-            elif product := (
-                _product(op, parameters, matrices, graph)
-                or _weighted_sum(op, parameters, matrices, graph)
-                or _lookup(op, parameters, given, graph)
-            ):
-                products.append(product)
+            finder.see(op)
+            if moved := rearranged(op, places, graph):
+                places.update(zip(op.outputs, moved))
             elif _is_costly_column(op, given, graph):
                 derived.append(op.outputs[0])
             else:
                 others.append(op)
-        if len(products) > 1:  # one that is written twice needs only one slot
-            first, lifted = graph.first_twins(), {product.value for product in products}
-            others = [
-                op._replace(inputs=tuple(first[i] if i in lifted else i for i in op.inputs))
-                for op in others
-            ]
-        rest = replace(graph, ops=others).pruned()
-        read = {i for op in rest.ops for i in op.inputs}.union(graph.outputs)
-        products = [product for product in products if product.value in read]
-        shared, columns = [i for i in places if i in read], [i for i in data if i in read]
-        derived = [i for i in derived if i in read]
-        rest = replace(rest, arguments=[*(p.value for p in products), *shared, *columns, *derived])
-        shared_places = [places[i] for i in shared]
-        return cls(products, shared_places, list(map(data.index, columns)), derived, rest)
+        sums, rest = _without_sums(graph, others, finder.terms)
+        shared, columns, derived = (
+            [i for i in values if i in rest.used] for values in (places, data, derived)
+        )
+        rest = replace(rest, arguments=[*(s[0].value for s in sums), *shared, *columns, *derived])
+        return cls(sums, [places[i] for i in shared], list(map(data.index, columns)), derived, rest)
+
+    @property
+    def terms(self) -> list[Term]:
+        return [term for terms in self.sums for term in terms]
 
     @property
     def shared_places(self) -> Array:
@@ -82,24 +66,24 @@ class Cut(NamedTuple):
 
     @property
     def n_predictors(self) -> int:
-        return sum(len(product.order) for product in self.products)
+        return sum(len(terms[0].order) for terms in self.sums)
 
     @property
     def is_narrow(self) -> bool:
-        """Whether it has products, and few enough slots for a `RowDensity`."""
-        return bool(self.products) and self.n_predictors + len(self.shared_places) <= _MAX_SLOTS
+        """Whether it has terms, and few enough slots for a `RowDensity`."""
+        return bool(self.sums) and self.n_predictors + len(self.shared_places) <= _MAX_SLOTS
 
     def pays(self, size: int, by_row: list[bool]) -> bool:
         """Whether a graph of one row and `size` parameters is quicker to differentiate as cut."""
-        rest, n_products = self.rest, len(self.products)
+        rest, n_sums = self.rest, len(self.sums)
         # The Hessian is formed in the entries of each table, however few of them are free.
-        if any(product.order.shape[1] > 2 * size + _SHORT for product in self.products):
+        if any(term.order.shape[1] > 2 * size + _SHORT for term in self.terms):
             return False
         # And a long function of shared values alone would be differentiated again for every row.
-        moving = rest.following(rest.arguments[: n_products + len(self.shared)])
-        cells = rest.arguments[n_products + len(self.shared) :]
+        moving = rest.following(rest.arguments[: n_sums + len(self.shared)])
+        cells = rest.arguments[n_sums + len(self.shared) :]
         own = [i for i, k in zip(cells, self.columns) if by_row[k]]
-        of_rows = rest.following([*rest.arguments[:n_products], *own, *self.derived])
+        of_rows = rest.following([*rest.arguments[:n_sums], *own, *self.derived])
 
         def longest(values: set[int]) -> int:
             return max([_SHORT, *(math.prod(rest.shape(i)) for i in values)])
@@ -116,7 +100,7 @@ class Cut(NamedTuple):
         def row(predictors: Any, shared: Any, columns: Any) -> Any:
             lines, cells = iter(predictors), iter(columns)
             values = [
-                *([next(lines) for _ in product.order] for product in self.products),
+                *([next(lines) for _ in terms[0].order] for terms in self.sums),
                 *([shared[k] for k in order.searchsorted(at.ravel())] for at in self.shared),
                 *(whole[k].copy() if k in whole else next(cells) for k in self.columns),
                 *cells,
@@ -136,66 +120,38 @@ class Cut(NamedTuple):
         return density
 
 
-def _numbered(graph: Graph, value: int, axis: int) -> Array:
-    """Return the numbers of a value's entries, in lines that run along `axis`."""
-    shape = graph.shape(value)
-    numbers = np.moveaxis(np.arange(math.prod(shape)).reshape(shape), axis, -1)
-    return numbers.reshape(-1, shape[axis])
+def _without_sums(
+    graph: Graph, ops: list[Op], terms: dict[int, Term]
+) -> tuple[list[list[Term]], Graph]:
+    """Return the sums that are worth a slot each, and what is left of `ops` without them.
+
+    In it, the first term of each sum stands for the whole, and the others are zero.
+    """
+    if len(terms) > 1:  # a sum that is written twice needs only one slot
+        first = graph.first_twins()
+        linear = terms.keys() | {op.outputs[0] for op in graph.ops if op.name in SIGNS}
+        ops = [
+            op._replace(inputs=tuple(first[i] if i in linear else i for i in op.inputs))
+            for op in ops
+        ]
+    while True:
+        rest = replace(graph, ops=[op for op in ops if terms.keys().isdisjoint(op.outputs)])
+        sums = sums_of(terms, rest := rest.pruned())
+        if not (idle := {term.value for one in sums if _is_idle(one) for term in one}):
+            break
+        terms = {value: term for value, term in terms.items() if value not in idle}
+    zeros = {
+        term.value: np.broadcast_to(0.0, rest.shape(term.value)) for s in sums for term in s[1:]
+    }
+    return sums, replace(rest, literals=rest.literals | zeros)
 
 
-def _holds_floats(graph: Graph, *values: int) -> bool:
-    return all(graph.avals[i].dtype == np.float64 and all(graph.shape(i)) for i in values)
-
-
-def _product(
-    op: Op, parameters: set[int], matrices: dict[int, tuple[int, int]], graph: Graph
-) -> Product | None:
-    if op.name != "dot_general":
-        return None
-    sums, batches = op.params["dimension_numbers"]
-    for data, free in ((0, 1), (1, 0)):
-        matrix, weights = matrices.get(op.inputs[data]), op.inputs[free]
-        if not (matrix and weights in parameters and _holds_floats(graph, weights, *op.outputs)):
-            continue
-        if tuple(sums[data]) == matrix[1:] and not batches[0]:
-            order = _numbered(graph, weights, sums[free][0])
-            return Product(op.outputs[0], weights, order, matrix[0])
-    return None
-
-
-def _weighted_sum(
-    op: Op, parameters: set[int], matrices: dict[int, tuple[int, int]], graph: Graph
-) -> Product | None:
-    """Return the product that is written ``(X * w).sum(1)``."""
-    terms = graph.makers.get(op.inputs[0]) if op.name == "reduce_sum" else None
-    if terms is None or terms.name != "mul":
-        return None
-    for data, weights in (terms.inputs, terms.inputs[::-1]):
-        if (
-            data in matrices
-            and weights in parameters
-            and _holds_floats(graph, weights, *op.outputs)
-        ):
-            k, axis = matrices[data]
-            line = tuple(n if a == axis else 1 for a, n in enumerate(graph.shape(data)))
-            if tuple(op.params["axes"]) == (axis,) and graph.shape(weights) == line:
-                return Product(op.outputs[0], weights, _numbered(graph, weights, axis), k)
-    return None
+def _is_idle(terms: list[Term]) -> bool:
+    """Whether a sum is only a few products with columns, as most likelihoods have anyway."""
+    most = 1 if any(term.codes is not None for term in terms) else _FEW_COLUMNS
+    return len(terms) <= most and all(term.factors for term in terms)
 
 
 def _is_costly_column(op: Op, given: set[int], graph: Graph) -> bool:
     """Whether `op` is as the log-factorial of a count, which may cost more than all the rest."""
     return op.name == "lgamma" and op.inputs[0] in given and len(graph.shape(op.inputs[0])) == 1
-
-
-def _lookup(op: Op, parameters: set[int], given: set[int], graph: Graph) -> Product | None:
-    if op.name != "gather":
-        return None
-    (table, codes), shape = op.inputs, graph.shape(op.inputs[0])
-    plain = GatherDimensionNumbers(tuple(range(1, len(shape))), (0,), (0,))
-    if not (table in parameters and codes in given and op.params["dimension_numbers"] == plain):
-        return None
-    whole = tuple(op.params["slice_sizes"][1:]) == shape[1:] and graph.shape(codes)[1:] == (1,)
-    if not (whole and _holds_floats(graph, table)):
-        return None
-    return Product(op.outputs[0], table, _numbered(graph, table, 0), None, codes)

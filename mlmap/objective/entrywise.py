@@ -11,7 +11,6 @@ from mlmap.objective.base import Array
 from mlmap.objective.compiling import compiled
 from mlmap.objective.graph import Graph, Op
 from mlmap.objective.independence import is_elementwise
-from mlmap.objective.kinks import kink_sites
 from mlmap.objective.special import derivative
 
 # These only move values about, given indices that do not depend on the free vector.
@@ -29,7 +28,7 @@ class Entrywise(NamedTuple):
 
     @classmethod
     def of(cls, graph: Graph, constants: list[Any]) -> "Entrywise | None":
-        """Return them, unless one has a kink, or depends on several entries or on the data."""
+        """Return them, unless one depends on several entries, or has no second derivative."""
         size = graph.shape(graph.arguments[0])[0]
         if (places := _picked(graph, size)) is not None:
             return cls(places, lambda x: (x[places], np.ones(len(places)), np.zeros(len(places))))
@@ -39,7 +38,7 @@ class Entrywise(NamedTuple):
         in_float64 = all(
             graph.avals[i].dtype in (np.float64, bool) for op in ops for i in op.outputs
         )
-        if not (known and in_float64) or any(graph.read[1:]) or kink_sites(graph):
+        if not (known and in_float64):
             return None
         run = compiled((graph.key, _jets), partial(_jets, graph))
         try:
@@ -55,26 +54,29 @@ def _picked(graph: Graph, size: int) -> Array | None:
     """Return the outputs' places if they are only slices, which spares a compilation."""
     places = {graph.arguments[0]: np.arange(size)}
     for op in graph.ops:
-        if (moved := rearranged(op, places, graph)) is None:
+        if not (moved := rearranged(op, places, graph)):
             return None
-        places[op.outputs[0]] = moved
+        places.update(zip(op.outputs, moved))
     return np.concatenate([places[i].ravel() for i in graph.outputs])
 
 
-def rearranged(op: Op, places: dict[int, Array], graph: Graph) -> Array | None:
-    """Return where the output's values lie in the free vector, if `op` only picks them out."""
+def rearranged(op: Op, places: dict[int, Array], graph: Graph) -> list[Array]:
+    """Return where the outputs' values lie in the free vector, if `op` only picks them out."""
     source, params = places.get(op.inputs[0]) if op.inputs else None, op.params
     if source is None:
-        return None
+        return []
     if op.name == "slice":
         strides = params["strides"] or [1] * source.ndim
-        return source[tuple(map(slice, params["start_indices"], params["limit_indices"], strides))]
+        ranges = map(slice, params["start_indices"], params["limit_indices"], strides)
+        return [source[tuple(ranges)]]
     if op.name == "transpose":
-        return source.transpose(params["permutation"])
+        return [source.transpose(params["permutation"])]
+    if op.name == "unstack":
+        return list(np.moveaxis(source, params["axis"], 0))
     shape = graph.shape(op.outputs[0])
     plain = op.name == "squeeze" or (op.name == "reshape" and params["dimensions"] is None)
     plain |= op.name == "broadcast_in_dim" and source.size == math.prod(shape) > 1
-    return source.reshape(shape) if plain else None
+    return [source.reshape(shape)] if plain else []
 
 
 def _jets(graph: Graph, x: Any, constants: Any) -> Any:

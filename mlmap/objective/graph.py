@@ -125,10 +125,14 @@ class Graph:
         return {i: op for op in self.ops for i in op.outputs}
 
     @cached_property
+    def used(self) -> set[int]:
+        """The values that an operation reads, and the outputs."""
+        return {i for op in self.ops for i in op.inputs}.union(self.outputs)
+
+    @cached_property
     def read(self) -> list[bool]:
         """Whether each argument is used."""
-        used = {i for op in self.ops for i in op.inputs}.union(self.outputs)
-        return [i in used for i in self.arguments]
+        return [i in self.used for i in self.arguments]
 
     @cached_property
     def largest(self) -> int:

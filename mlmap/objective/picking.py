@@ -47,6 +47,5 @@ def picking_by_row(graph: Graph, constants: list[Any]) -> tuple[Graph, list[Any]
         return op._replace(params=params, inputs=(table, pairs.inputs[-1]))
 
     graph = replace(graph, ops=list(map(rewritten, graph.ops))).pruned()
-    read = {i for op in graph.ops for i in op.inputs}.union(graph.outputs)
-    captured = [i for i in graph.captured if i in read]
+    captured = [i for i in graph.captured if i in graph.used]
     return replace(graph, captured=captured), [known[i] for i in captured]
