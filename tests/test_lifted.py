@@ -93,6 +93,14 @@ LIFTED = {
         -jnp.cosh((part := line(w, d) - w[d["k"]]) - d["Z"] @ w[6:]) * jnp.cos(part)
     ),
     "a term that is added twice": lambda w, d: -jnp.cosh(line(w, d) + w[d["k"]] + line(w, d)),
+    "intercepts": lambda w, d: -jnp.cosh(w[4] - (line(w, d) - w[5:6]) + w[0]),
+    "an intercept that is read again": lambda w, d: -jnp.cosh(line(w, d) + (b := w[4])) * b,
+    "one intercept for each predictor": lambda w, d: special.logsumexp(
+        d["Z"] @ w[:4].reshape(2, 2) - w[4:6] + w[7], 1
+    ),
+    "an intercept that makes more predictors": lambda w, d: special.logsumexp(
+        line(w, d)[:, None] * np.arange(2) + (d["Z"] @ w[:2, None] + w[4:6]), 1
+    ),
     "signs": lambda w, d: -jnp.exp(d["y"] - (-line(w, d) - (w[d["k"]] - d["Z"] @ w[6:]))),
     "slopes by group": lambda w, d: -jnp.cosh(w[d["k"]] + w[3:][d["k"]] * d["y"] * d["seen"]),
     "a group inside and outside a sum": lambda w, d: (
@@ -171,7 +179,8 @@ def test_some_rows_keep_their_groups_and_factorials(name, data, random):
 
 
 @pytest.mark.parametrize(
-    "name", ["a group read twice", "a sum that is written twice", "signs", "slopes by group"]
+    "name",
+    ["a group read twice", "intercepts", "a sum that is written twice", "signs", "slopes by group"],
 )
 def test_one_sum_has_one_slot(name, data):
     assert pair(LIFTED[name], data)[0].density.n_slots == 1

@@ -49,9 +49,12 @@ class Cut(NamedTuple):
                 derived.append(op.outputs[0])
             else:
                 others.append(op)
+        added = {i for op in others if op.name in SIGNS for i in op.inputs}
+        finder.add_intercepts(i for i in places if i in added)
         sums, rest = _without_sums(graph, others, finder.terms)
         shared, columns, derived = (
-            [i for i in values if i in rest.used] for values in (places, data, derived)
+            [i for i in values if i in rest.used and i not in rest.literals]
+            for values in (places, data, derived)
         )
         rest = replace(rest, arguments=[*(s[0].value for s in sums), *shared, *columns, *derived])
         return cls(sums, [places[i] for i in shared], list(map(data.index, columns)), derived, rest)
@@ -137,7 +140,7 @@ def _without_sums(
     while True:
         rest = replace(graph, ops=[op for op in ops if terms.keys().isdisjoint(op.outputs)])
         sums = sums_of(terms, rest := rest.pruned())
-        if not (idle := {term.value for one in sums if _is_idle(one) for term in one}):
+        if not (idle := {term.value for one in sums for term in _idle(one)}):
             break
         terms = {value: term for value, term in terms.items() if value not in idle}
     zeros = {
@@ -146,10 +149,14 @@ def _without_sums(
     return sums, replace(rest, literals=rest.literals | zeros)
 
 
-def _is_idle(terms: list[Term]) -> bool:
-    """Whether a sum is only a few products with columns, as most likelihoods have anyway."""
-    most = 1 if any(term.codes is not None for term in terms) else _FEW_COLUMNS
-    return len(terms) <= most and all(term.factors for term in terms)
+def _idle(terms: list[Term]) -> list[Term]:
+    """Return the terms of a sum that are better left as they are written."""
+    main = [term for term in terms if not term.is_intercept]
+    # Most likelihoods have a product or two with a column, which are no predictor.
+    few = 1 if any(term.codes is not None for term in main) else _FEW_COLUMNS
+    if len(main) <= few and all(term.factors for term in main):
+        return terms
+    return [term for term in terms if len(term.order) != len(main[0].order)]
 
 
 def _is_costly_column(op: Op, given: set[int], graph: Graph) -> bool:

@@ -22,7 +22,7 @@ from mlmap.objective.graph import frozen
 from mlmap.objective.heads import Head, head_of
 from mlmap.objective.kernel import RowDensity
 from mlmap.objective.linear import LinearLikelihood
-from mlmap.objective.pieces import Codes, Columns, Dense, Piece
+from mlmap.objective.pieces import Codes, Columns, Dense, Ones, Piece
 from mlmap.objective.program import Traced
 from mlmap.objective.terms import Term
 from mlmap.objective.workers import compact, map_blocks
@@ -65,8 +65,7 @@ class Lifted(FunctionLikelihood):
             dict(zip(self.traced.graph.arguments[1:], self.arrays)) | self.derived,
         )
         predictors = [
-            Predictor(Design(_pieces(terms, given), self.length), len(terms[0].order))
-            for terms in cut.sums
+            Predictor(_design(terms, given, self.length), len(terms[0].order)) for terms in cut.sums
         ]
         columns = [np.ravel(self.arrays[k]) for k in cut.columns if self.program.by_row[k]]
         columns += [given[value] for value in cut.derived]
@@ -149,7 +148,7 @@ def _derived(likelihood: FunctionLikelihood, cut: Cut) -> dict[int, Array] | Non
     return derived
 
 
-def _pieces(terms: list[Term], given: dict[int, Any]) -> list[Piece]:
+def _design(terms: list[Term], given: dict[int, Any], n_rows: int) -> Design:
     """Return the design of a sum. Neighbouring columns make one piece."""
 
     def factor(term: Term) -> Any:
@@ -157,7 +156,7 @@ def _pieces(terms: list[Term], given: dict[int, Any]) -> list[Piece]:
         return math.prod(columns[1:], start=columns[0]) if columns else None
 
     pieces: list[Piece] = []
-    for is_column, run in groupby(terms, lambda term: term.matrix is term.codes is None):
+    for is_column, run in groupby(terms, lambda term: term.is_column):
         neighbours = list(run)
         if is_column:
             pieces.append(Dense(Columns(list(map(factor, neighbours)))))
@@ -166,7 +165,9 @@ def _pieces(terms: list[Term], given: dict[int, Any]) -> list[Piece]:
                 pieces.append(Dense(np.asarray(given[term.matrix])))
             elif term.codes is not None:
                 pieces.append(Codes(given[term.codes], term.order.shape[1], factor(term)))
-    return pieces
+            elif term.is_intercept:
+                pieces.append(Ones(n_rows))
+    return Design(pieces, n_rows)
 
 
 def _is_column(array: Any) -> bool:

@@ -1,10 +1,11 @@
 """Find the terms of a graph that are linear in its parameters, and the sums that they make.
 
-A term is written ``X @ w``, ``effect[group]``, ``w * x`` or ``slope[group] * x``.
+A term is ``X @ w``, ``effect[group]``, ``w * x``, ``slope[group] * x`` or an intercept.
 """
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +27,14 @@ class Term(NamedTuple):
     codes: int | None = None  # or else the one that holds each row's group
     factors: tuple[int, ...] = ()  # columns that multiply it
     sign: int = 1  # beside the first term of its sum
+
+    @property
+    def is_column(self) -> bool:
+        return self.matrix is None and self.codes is None and bool(self.factors)
+
+    @property
+    def is_intercept(self) -> bool:
+        return self.matrix is None and self.codes is None and not self.factors
 
 
 class Finder:
@@ -53,6 +62,12 @@ class Finder:
         }
         if op.name in ways and self._holds_floats(*op.outputs) and (term := ways[op.name](op)):
             self.terms[term.value] = term
+
+    def add_intercepts(self, candidates: Iterable[int]) -> None:
+        """Take these parameters for terms, should they prove to be added to others."""
+        for value in filter(self._is_table, candidates):
+            order = np.arange(math.prod(self.graph.shape(value)))[:, None]
+            self.terms[value] = Term(value, value, order)
 
     def _holds_floats(self, value: int) -> bool:
         return self.graph.avals[value].dtype == np.float64 and all(self.graph.shape(value))
@@ -127,10 +142,13 @@ def sums_of(terms: dict[int, Term], rest: Graph) -> list[list[Term]]:
             uses[value].append((reader, place))
     sums: dict[int, list[Term]] = defaultdict(list)
     for value, term in terms.items():
-        sign, shape = 1, rest.shape(value)
+        sign = 1
         while len(uses[value]) == 1:
             op, place = uses[value][0]
-            if op is None or op.name not in SIGNS or rest.shape(op.outputs[0]) != shape:
+            if op is None or op.name not in SIGNS:
+                break
+            spreads = term.is_intercept and value == term.value
+            if rest.shape(op.outputs[0]) != rest.shape(value) and not spreads:
                 break
             value, sign = op.outputs[0], sign * SIGNS[op.name][place]
         if uses[value]:
