@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -24,7 +24,6 @@ from mlmap.objective.workers import serial_blas
 from mlmap.solvers.batched import MAX_SIZE, Members, solve_many
 from mlmap.solvers.progress import Progress
 
-B = TypeVar("B", bound=Batch)
 _LONG = 20_000  # rows, past which a member gains nothing from company
 _FEW_ROWS = 300_000  # in all, up to which padding costs less than another compilation
 
@@ -106,7 +105,7 @@ def run_batch(
 
     With finite `dof`, errors are those of least squares, whose sigma is the last coordinate.
     """
-    priors = [prior.as_function().whole() for prior in problem.priors]  # type: ignore[attr-defined]
+    priors = [prior.as_function().whole() for prior in problem.priors]  # ty: ignore[missing-attribute]
     with np.errstate(all="ignore"), serial_blas():
         placement = devices.chosen(options.device, members.block.arrays)
         x, value, root, clear = solve_many(members, priors, placement, progress)
@@ -165,7 +164,7 @@ def quietly(function: Callable[..., Any], *args: Any) -> Any:
             return error
 
 
-def completed(batch: B, single: Callable[[int], Fit], progress: Progress) -> B:
+def completed[B: Batch](batch: B, single: Callable[[int], Fit], progress: Progress) -> B:
     """Fit one by one the members that are still open, warn once, and return the batch."""
     stack, errors = batch._stack, []
     for member in np.flatnonzero(stack.status == "").tolist():

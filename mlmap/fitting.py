@@ -4,7 +4,7 @@ import numbers
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -24,8 +24,6 @@ from mlmap.priors.terms import Assignment, with_priors
 from mlmap.priors.user import assigned, with_log_prior
 from mlmap.reading import UserRows, user_likelihood
 from mlmap.solvers.progress import Progress
-
-F = TypeVar("F", bound=Fit)
 
 
 def fit(
@@ -164,7 +162,7 @@ def solve(problem: Problem, options: Options) -> tuple[Outcome, list[float]]:
         return search(problem, options, progress), progress.history
 
 
-def delivered(result: F, options: Options) -> F:
+def delivered[F: Fit](result: F, options: Options) -> F:
     """Return a fit, after raising or warning as its verdict calls for."""
     assert result._solved is not None
     if result.status in FAILURES:

@@ -7,6 +7,8 @@ from mlmap.families.family import Family
 from mlmap.inference import archive
 from mlmap.inference.result import Fit
 from mlmap.regression.result import RegressionFit
+lazy from mlmap import models
+lazy from mlmap.models.base import NeedsCode
 
 _KINDS: dict[str, type[Fit]] = {"Fit": Fit, "RegressionFit": RegressionFit}
 
@@ -51,12 +53,10 @@ def load(
             "family must be an mlmap.Family, and function the mean function of fit_curve."
         )
     state = archive.read(path)
-    from mlmap import models  # on demand, to keep importing mlmap quick
-
     kinds = _KINDS | {name: getattr(models, name) for name in models.__all__}
     try:
         return kinds[state["kind"]]._restored(state, family=family, function=function)
-    except models.base.NeedsCode as error:
+    except NeedsCode as error:
         raise ValueError(str(error)) from None
     except (KeyError, TypeError, ValueError, IndexError, AttributeError, SyntaxError) as error:
         raise archive.damaged(path, error) from error

@@ -339,5 +339,5 @@ def convergence(fit: Fit, *, ax: Axes | None = None) -> Axes:
         markersize=3,
     )
     ax.set_yscale("log" if (gaps > 0).any() else "linear")
-    ax.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    ax.locator_params("x", integer=True)
     return ax

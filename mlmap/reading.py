@@ -38,7 +38,7 @@ class UserRows(NamedTuple):
     @classmethod
     def of(
         cls, function: Any, layout: Layout, data: Any, weights: Any, device: Any, complete: bool
-    ) -> "UserRows":
+    ) -> UserRows:
         likelihood = on_device(likelihood_of(function, layout, data, weights, complete), device)
         return cls(separated(lifted(likelihood)) if complete else likelihood, data)
 
@@ -111,7 +111,7 @@ def with_data(function: Any, data: Any) -> Callable[[Any, Any], Any]:
         return function
     try:
         inspect.signature(function).bind(None)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return function
     return lambda params, _: function(params)
 

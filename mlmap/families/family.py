@@ -77,7 +77,7 @@ class Family:
     precision: Callable[..., Mapping[str, Any]] | None = None
     sizes: Mapping[str, int] = field(default_factory=dict)
     linear_score: bool = False
-    _base: "Family | None" = None  # the family that this one wraps, and hands all ``_values`` to
+    _base: Family | None = None  # the family that this one wraps, and hands all ``_values`` to
     _shortcut: Callable[..., Any] | None = None  # a quicker `log_prob`, NaN where it does not hold
 
     def __post_init__(self) -> None:

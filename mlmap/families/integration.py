@@ -15,7 +15,7 @@ from jax import lax
 from mlmap.families.supports import Support
 from mlmap.objective.special import log, log1mexp, log1p, log_sigmoids, sigmoid
 
-LogDensity = Callable[[Any], Any]
+type LogDensity = Callable[[Any], Any]
 
 FEW_TERMS = 100  # a sum this short starts from zero, without looking for the peak
 

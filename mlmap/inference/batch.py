@@ -12,6 +12,7 @@ from mlmap.errors import listing
 from mlmap.inference import summary, wald
 from mlmap.inference.record import Errors, Record, length
 from mlmap.inference.result import Fit
+from mlmap.inference.summary import Summary
 from mlmap.objective.base import Array
 from mlmap.objective.parameters import Layout
 
@@ -170,7 +171,7 @@ class Batch:
         return (self[i] for i in range(len(self)))
 
     @property
-    def loc(self) -> "_ByLabel":
+    def loc(self) -> _ByLabel:
         """The members by label."""
         return _ByLabel(self)
 
@@ -221,10 +222,10 @@ class Batch:
         return (
             f"{len(troubled):,} of {len(self):,} fits need care ({counts}): groups "
             f"{listing(self.groups[troubled], 5)}. See .status, and each fit's .message. "
-            f"The first says: {self[troubled[0]].message}"
+            f"The first says: {self[int(troubled[0])].message}"
         )
 
-    def summary(self) -> summary.Summary:
+    def summary(self) -> Summary:
         """Return the verdicts, then each member's estimates."""
         stack = self._stack
         table = pd.DataFrame(stack.values, self.groups, stack.layout.names)
@@ -254,4 +255,5 @@ class _ByLabel:
         self.batch = batch
 
     def __getitem__(self, label: Any) -> Any:
-        return self.batch[self.batch.groups.get_loc(label)]
+        place: Any = self.batch.groups.get_loc(label)
+        return self.batch[place]

@@ -50,7 +50,7 @@ class Problem:
     warm: bool = False  # whether the start is nearer the optimum than a subsample's fit would be
     scale: Array | None = None  # the size of each coordinate's effect, for first-order solvers
     # Builds the problem again from the user's own objects, to see whether they have changed.
-    rebuild: "Callable[[], Problem] | None" = None
+    rebuild: Callable[[], Problem] | None = None
 
     @property
     def objective(self) -> Objective:
@@ -74,7 +74,7 @@ class Problem:
         """Return the negative log-posterior."""
         return self.likelihood.slope(x).value - self.log_prior(x)
 
-    def reweighted(self, weights: Array, start: Array) -> "Problem":
+    def reweighted(self, weights: Array, start: Array) -> Problem:
         return replace(self, likelihood=self.likelihood.reweighted(weights), start=start, warm=True)
 
     def explain_start(self) -> ValueError:

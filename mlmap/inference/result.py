@@ -16,6 +16,7 @@ from mlmap.inference.profiles import Profile, contour
 from mlmap.inference.quantities import Derived, of_natural_values, parameter_on_line
 from mlmap.inference.record import Errors, Record, inestimable, length
 from mlmap.inference.solved import Solved
+from mlmap.inference.summary import Summary
 from mlmap.inference.verdict import FAILURES
 from mlmap.objective.base import MAX_DENSE, Array, Objective, require_dense
 from mlmap.objective.constraints import from_line, to_line
@@ -305,7 +306,7 @@ class Fit:
         elif method == "profile" and record.status not in FAILURES:
             solved = self._rows("A profile")
             quantities = [
-                of_natural_values(solved.layout, lambda v, k=k: derived(v)[np.array([k])][0])  # type: ignore[misc]
+                of_natural_values(solved.layout, lambda v, k=k: derived(v)[np.array([k])][0])
                 for k in range(len(value))
             ]
             ends = _profile_limits(solved, quantities, level, progress)
@@ -339,7 +340,7 @@ class Fit:
 
     def summary(
         self, kind: str | None = None, *, cluster: Any = None, level: float = 0.95
-    ) -> summary.Summary:
+    ) -> Summary:
         """Return the verdict and then the `table`, as text that Jupyter shows as HTML."""
         record = self._record
         lines = [*self._description(), summary.facts(record, self.aic, self.bic), *record.notes]

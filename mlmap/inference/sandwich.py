@@ -58,7 +58,7 @@ def _indicator(codes: Array, weights: Array) -> Any:
     return sparse.csc_array((weights, codes, np.arange(len(codes) + 1)))
 
 
-def _merged(labels: Any, sums: Any) -> tuple[Array, Array]:
+def _merged(labels: Any, sums: Any) -> tuple[Any, Array]:
     codes, distinct = pd.factorize(np.concatenate([np.asarray(part, object) for part in labels]))
     return distinct, _indicator(codes, np.ones(len(codes))) @ np.vstack(sums)
 

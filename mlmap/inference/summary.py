@@ -2,12 +2,10 @@
 
 import html
 import textwrap
-from typing import TYPE_CHECKING
 
 import pandas as pd
 
-if TYPE_CHECKING:
-    from mlmap.inference.record import Record
+lazy from mlmap.inference.record import Record
 
 MAX_ROWS = 100
 _COLOURS = {"converged": "#1a7f37", "boundary": "#bf8700", "unidentified": "#bf8700"}
@@ -47,7 +45,7 @@ def render(status: str, verdict: str, lines: list[str], table: pd.DataFrame) -> 
     return summary
 
 
-def facts(record: "Record", aic: float, bic: float) -> str:
+def facts(record: Record, aic: float, bic: float) -> str:
     """Return the size and the scores of a fit in one line."""
     parts = [f"{record.n_params:,} parameter{'s' * (record.n_params != 1)}"]
     if record.nobs is not None:

@@ -24,7 +24,7 @@ class LogPartition(NamedTuple):
     effective: float = np.inf
 
     @classmethod
-    def from_weights(cls, log_weights: Array) -> "LogPartition":
+    def from_weights(cls, log_weights: Array) -> LogPartition:
         """Return the log of the mean weight, and its error from their spread."""
         n, effective = len(log_weights), 1 / (softmax(log_weights) ** 2).sum()
         stderr = np.sqrt(max(n / effective - 1, 0.0) / (n - 1))

@@ -97,12 +97,14 @@ def column_names(X: Any) -> list[str] | None:
 
 def as_matrix(X: Any, argument: str = "X") -> Array:
     """Return rows as a float64 matrix, which may be the user's own. A vector is one column."""
-    if is_frame(X):
+    if sparse.issparse(X):
+        X = X.toarray()
+    elif is_frame(X):
         columns = {name: as_column(column) for name, column in columns_of(X, argument).items()}
         if wrong := [name for name, column in columns.items() if not is_numeric(column)]:
             raise TypeError(f"{argument} must hold numbers, but {listing(wrong)} does not.")
         X = np.array(list(columns.values()), float).T
-    rows = as_column(X.toarray() if sparse.issparse(X) else X)
+    rows = as_column(X)
     if not is_numeric(rows):
         raise TypeError(f"{argument} must be an array or a data frame of real numbers.")
     if rows.ndim not in (1, 2) or not rows.size:

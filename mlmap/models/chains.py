@@ -25,7 +25,7 @@ class Lanes(NamedTuple):
     linked: Array
 
     @classmethod
-    def of(cls, lengths: Array, multiple: int = 1) -> "Lanes":
+    def of(cls, lengths: Array, multiple: int = 1) -> Lanes:
         """Pack chains of these lengths into a number of lanes that is a `multiple`."""
         count = _rounded(max(int(lengths.sum() // lengths.max(initial=_STEPS)) // multiple, 1))
         loads = [(0, lane) for lane in range(count * multiple)]

@@ -21,7 +21,7 @@ from mlmap.objective.parameters import Layout
 from mlmap.objective.special import HALF_LOG_2PI
 from mlmap.objective.staging import evaluate
 
-Metric = Callable[[Array, Array], Array]
+type Metric = Callable[[Array, Array], Array]
 
 
 @dataclass(frozen=True)

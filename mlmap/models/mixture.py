@@ -279,7 +279,7 @@ class _Search:
         metric = self.kind.metric(layout, part, natural)
 
         def climb(likelihood: Likelihood, x: Array, enough: float, steps: int) -> Stop:
-            share = len(sample) / likelihood.total_weight  # type: ignore[operator]
+            share = len(sample) / (likelihood.total_weight or 1.0)
             return limited_memory(
                 likelihood, x, lambda x, v: share * metric(x, v), enough, bar, max_steps=steps
             )
@@ -341,7 +341,7 @@ class _Search:
         try:
             pooled = np.tensordot(counts / counts.sum(), spreads, 1)
             thinnest = np.array([scipy.linalg.eigvalsh(spread, pooled)[0] for spread in spreads])
-        except (np.linalg.LinAlgError, ValueError):
+        except np.linalg.LinAlgError, ValueError:
             return True
         least = 1 + (rows.shape[1] if isinstance(self.kind, Normals) else 1)
         accident = (counts < 5 * least) & (thinnest < 1e-3)

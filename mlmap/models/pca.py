@@ -59,7 +59,7 @@ class _Axes(NamedTuple):
     noise: float
 
     @classmethod
-    def of(cls, mean: Array, components: Array, variances: Array, rest: float) -> "_Axes":
+    def of(cls, mean: Array, components: Array, variances: Array, rest: float) -> _Axes:
         """Share out the `rest` of the variance, and make each axis's largest entry positive."""
         largest = np.take_along_axis(components, abs(components).argmax(1)[:, None], 1)
         others = len(mean) - len(variances)

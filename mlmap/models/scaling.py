@@ -8,7 +8,7 @@ from scipy import sparse
 
 from mlmap.objective.base import Array
 
-Metric = Callable[[Array, Array], Array]
+type Metric = Callable[[Array, Array], Array]
 
 _DOUBT = 0.1  # about the curvature that a token gives its own label, once fitted
 _BLOCK_CELLS = 2**17  # in the dense blocks of all labels together

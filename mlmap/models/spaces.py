@@ -15,8 +15,8 @@ from mlmap.objective.base import Array
 from mlmap.objective.special import HALF_LOG_2PI
 from mlmap.objective.workers import row_slices
 
-Walk = tuple[Any, Any]
-LogDensity = Callable[[Any], Any]  # of each row of a batch, up to a constant
+type Walk = tuple[Any, Any]
+type LogDensity = Callable[[Any], Any]  # of each row of a batch, up to a constant
 
 
 class Grid:

@@ -66,7 +66,7 @@ def _features(token: Any, prefix: str, where: tuple[int, int]) -> Iterator[tuple
             yield from _features(value, f"{name}:", where)
         elif isinstance(value, list | tuple | set | frozenset):
             yield from ((f"{name}:{item}", 1.0) for item in value)
-        elif isinstance(value, numbers.Real | np.bool_) and abs(value) < 1e100:  # type: ignore[operator]
+        elif isinstance(value, numbers.Real | np.bool_) and abs(value) < 1e100:
             yield name, float(value)
         else:
             raise ValueError(

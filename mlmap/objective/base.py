@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.linalg import lapack
 
-Array = np.ndarray[Any, Any]
+type Array = np.ndarray[Any, Any]
 
 # Past this many parameters a dense curvature (3.2 GB) is refused rather than attempted.
 MAX_DENSE = 20_000
@@ -40,7 +40,7 @@ class Curvature(NamedTuple):
     block: Callable[[Array], Array]  # the dense rows and columns at these indices
 
     @classmethod
-    def none(cls, size: int) -> "Curvature":
+    def none(cls, size: int) -> Curvature:
         return cls(np.zeros_like, lambda: np.zeros(size), lambda i: np.zeros((len(i), len(i))))
 
 
@@ -61,11 +61,11 @@ class Objective(ABC):
     def curvature(self, x: Array) -> Curvature:
         """Return the Hessian as an operator."""
 
-    def restricted(self, x: Array, free: Array) -> "Objective":
+    def restricted(self, x: Array, free: Array) -> Objective:
         """Return the objective of the coordinates at `free`, with the rest held at `x`."""
         return Held(self, x, free)
 
-    def thinned(self, stride: int) -> "Objective | None":
+    def thinned(self, stride: int) -> Objective | None:
         """Return a cheap stand-in from every `stride`-th row, or None where that does not pay."""
         return None
 
@@ -77,11 +77,11 @@ class Objective(ABC):
         sample = self.thinned(5)
         return None if sample is None else sample.expand(x).hessian
 
-    def glimpse(self) -> "Objective | None":
+    def glimpse(self) -> Objective | None:
         """Return a stand-in from a few adjacent rows, which is cheap but may be far from fair."""
         return None
 
-    def smoothed(self, points: Sequence[Array]) -> "Callable[[float], Objective] | None":
+    def smoothed(self, points: Sequence[Array]) -> Callable[[float], Objective] | None:
         """Return a map from a width to this objective with its kinks rounded that much.
 
         Widths are relative to the size of each kink's argument at `points`. None means that
@@ -89,7 +89,7 @@ class Objective(ABC):
         """
         return None
 
-    def focused(self, x: Array) -> "Objective":
+    def focused(self, x: Array) -> Objective:
         """Return a stand-in near `x`, in which only the rows beside a kink are evaluated again."""
         return self
 
@@ -118,18 +118,18 @@ class Likelihood(Objective):
         """Yield, block by block, each row's unweighted slope along each column of `basis`."""
 
     @abstractmethod
-    def reweighted(self, weights: Array) -> "Likelihood":
+    def reweighted(self, weights: Array) -> Likelihood:
         """Return the same likelihood with these weights in place of its own."""
 
     @abstractmethod
     def as_function(self) -> Any:
         """Return the same likelihood as a `FunctionLikelihood`, which JAX can trace whole."""
 
-    def take(self, rows: slice | Array) -> "Likelihood":
+    def take(self, rows: slice | Array) -> Likelihood:
         """Return the likelihood of some of the rows, if they are independent."""
         raise NotImplementedError
 
-    def reread(self) -> "Likelihood":
+    def reread(self) -> Likelihood:
         """Return the likelihood without anything that it has remembered of its rows."""
         return self
 
@@ -137,12 +137,12 @@ class Likelihood(Objective):
         """Whether so many of the rows could stand in for all of them."""
         return False
 
-    def thinned(self, stride: int) -> "Objective | None":
+    def thinned(self, stride: int) -> Objective | None:
         if self.length < 10_000 or not self.can_thin(self.length // stride):
             return None
         return self.take(slice(0, None, stride)).standing_for(self.total_weight or self.length)
 
-    def standing_for(self, total_weight: float) -> "Likelihood | None":
+    def standing_for(self, total_weight: float) -> Likelihood | None:
         """Return the likelihood with its weights scaled up to this total."""
         weights = self.weights
         if weights is None or is_even(weights):
@@ -153,7 +153,7 @@ class Likelihood(Objective):
         """Return the mean size of the argument of each kink, or None if there is none."""
         return None
 
-    def rounded(self, widths: Array) -> "Likelihood":
+    def rounded(self, widths: Array) -> Likelihood:
         """Return the likelihood with each kink rounded to its width."""
         return self
 

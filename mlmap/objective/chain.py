@@ -19,10 +19,10 @@ class Predictor(NamedTuple):
     """`count` linear predictors on one design, each with coefficients of its own."""
 
     design: Design
-    count: int = 1  # type: ignore[assignment]
+    count: int = 1
     offset: Array | None = None
 
-    def take(self, rows: Rows) -> "Predictor":
+    def take(self, rows: Rows) -> Predictor:
         offset = None if self.offset is None else self.offset[..., rows]
         return Predictor(self.design.take(rows), self.count, offset)
 
@@ -62,10 +62,10 @@ class Chain:
             self.slots.append(slice(slot, slot + count))
             self.size, slot = self.size + count * design.width, slot + count
 
-    def take(self, rows: Rows) -> "Chain":
+    def take(self, rows: Rows) -> Chain:
         return Chain(self.density, [predictor.take(rows) for predictor in self.predictors])
 
-    def loaded(self) -> "Chain":
+    def loaded(self) -> Chain:
         """Return the chain ready for `lines`, `moves`, `backward` and `times`."""
         if all(predictor.design.only for predictor in self.predictors):
             return self

@@ -10,7 +10,6 @@ import jax
 
 from mlmap.objective.devices import host
 from mlmap.objective.graph import differentiating
-from mlmap.objective.stacks import can_deadlock, in_small_stacks
 
 _CACHE_SIZE = 256
 _OPTIONS: dict[str, Any] = {
@@ -21,8 +20,6 @@ _OPTIONS: dict[str, Any] = {
         f"LIBRARY_FUSION_TYPE_INDIVIDUAL_{kind}" for kind in ("DOT", "CONVOLUTION")
     ),
 }
-if jax.__version_info__ < (0, 11):  # it has XLA's older code generator, which compiles much sooner
-    _OPTIONS["xla_cpu_use_fusion_emitters"] = False
 
 
 class Recent:
@@ -64,15 +61,10 @@ def jitted(
     takes a third of the time to compile, and loses little on a few hundred numbers.
     """
     options = _OPTIONS if optimised else _OPTIONS | {"xla_backend_optimization_level": 0}
-    inner = jax.jit(function, inline=True)
 
     def traced(*args: Any) -> Any:
         with differentiating:
-            found = inner.trace(*args)
-            if not can_deadlock(found.jaxpr):
-                return inner(*args)
-            outputs = in_small_stacks(found.jaxpr, *jax.tree.leaves(args))
-            return jax.tree.unflatten(jax.tree.structure(found.out_info), outputs)
+            return function(*args)
 
     return in_float64(jax.jit(traced, donate_argnums=donated, compiler_options=options))
 

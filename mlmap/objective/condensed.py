@@ -89,11 +89,11 @@ class Condensed(LinearLikelihood):
     def blocks(self) -> list[LinearLikelihood]:
         return self.rows.blocks
 
-    def take(self, rows: Rows) -> "Condensed":
+    def take(self, rows: Rows) -> Condensed:
         return Condensed(self.rows.take(rows), self.near)
 
-    def reread(self) -> "Condensed":
+    def reread(self) -> Condensed:
         return Condensed(self.rows, self.near)
 
-    def reweighted(self, weights: Array) -> "Condensed":
+    def reweighted(self, weights: Array) -> Condensed:
         return Condensed(self.rows.reweighted(weights), self.near)

@@ -30,7 +30,7 @@ class Cut(NamedTuple):
     rest: Graph
 
     @classmethod
-    def of(cls, graph: Graph, by_row: list[bool]) -> "Cut":
+    def of(cls, graph: Graph, by_row: list[bool]) -> Cut:
         x, *data = graph.arguments
         rows = [i for i, own in zip(data, by_row) if own]
         of_rows = graph.following(rows)
@@ -118,7 +118,7 @@ class Cut(NamedTuple):
         try:
             density = RowDensity(row, self.n_predictors, len(order), n_columns)
             density(2, [np.ones(1)] * (self.n_predictors + n_columns), np.ones(len(order)), 1)
-        except (NotImplementedError, TypeError):
+        except NotImplementedError, TypeError:
             return None
         return density
 

@@ -77,7 +77,7 @@ def as_column(values: Any) -> Any:
         values = nw.from_native(values, series_only=True)
     if isinstance(values, nw.Series):
         if values.dtype == nw.Enum:
-            return pd.Categorical(values.to_list(), list(values.dtype.categories))  # type: ignore[attr-defined]
+            return pd.Categorical(values.to_list(), list(values.dtype.categories))
         if values.dtype == nw.Categorical:  # its order is an accident of the rows
             values = values.cast(nw.String)
         values = values.to_numpy()
@@ -90,7 +90,7 @@ def as_column(values: Any) -> Any:
         if dtype.kind in "biuf" and not pd.isna(values).any():
             return np.asarray(values, {"b": bool, "f": float}.get(dtype.kind, np.int64))
         if dtype.kind in "iuf":
-            return values.to_numpy(float, na_value=np.nan)
+            return values.to_numpy(float, na_value=np.nan)  # ty: ignore[missing-union-attribute]
         if isinstance(dtype, pd.StringDtype):
             return _factor(values)
         if dtype.kind in "mM":

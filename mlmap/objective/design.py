@@ -13,7 +13,7 @@ _GRAM_CELLS = 2**18  # 2 MB, which stays in cache from its copy to its product
 _NARROW = 16  # columns, below which a general product beats a symmetric one
 
 
-def _gram(design: "Design", weights: Array, even: bool, fit: Array | None) -> Array:
+def _gram(design: Design, weights: Array, even: bool, fit: Array | None) -> Array:
     """Return ``Aᵀ diag(weights) A`` for a design of dense pieces, and no negative weight.
 
     As a product of a matrix with itself, this takes BLAS half the work.
@@ -73,7 +73,7 @@ class Design:
         # Its one piece, if that is ready for any product. Small fits mostly pay for indirection.
         self.only = self.pieces[0] if len(self.pieces) == 1 and self.pieces[0].is_plain else None
 
-    def take(self, rows: Rows) -> "Design":
+    def take(self, rows: Rows) -> Design:
         n_rows = Ones(self.n_rows).take(rows).n_rows
         return Design([piece.take(rows) for piece in self.pieces], n_rows)
 
@@ -82,21 +82,21 @@ class Design:
         """Whether it is `loaded` without a copy."""
         return all(p.in_float64 and not p.far for p in self.pieces if isinstance(p, Dense))
 
-    def loaded(self) -> "Design":
+    def loaded(self) -> Design:
         """Return the design ready for `matvec` and `rmatvec`. Meant for one block of rows."""
         if self.only:
             return self
         pieces = [piece.loaded() for piece in self.pieces]
         return self if pieces == self.pieces else Design(pieces, self.n_rows)
 
-    def centred(self) -> "Design":
+    def centred(self) -> Design:
         """Return the design with its shifts made, as in `cross` a late one costs more digits."""
         if self.only:
             return self
         pieces = [Dense(p.matrix()) if isinstance(p, Dense) else p for p in self.pieces]
         return Design(pieces, self.n_rows)
 
-    def select(self, columns: Array) -> "Design":
+    def select(self, columns: Array) -> Design:
         """Return these columns, which must be in increasing order."""
         pieces = []
         for piece, part in zip(self.pieces, self.parts):
@@ -132,7 +132,7 @@ class Design:
             return _gram(self, weights, low == high, fit)
         return -_gram(self, -weights, low == high, fit) if high <= 0 else None
 
-    def cross(self, other: "Design", weights: Array) -> Array:
+    def cross(self, other: Design, weights: Array) -> Array:
         """Return ``selfᵀ diag(weights) other``."""
         if self.only and other.only:
             return _cross(self.only, other.only, weights)
@@ -160,7 +160,7 @@ class Design:
             elif isinstance(piece, Ones | Dense):
                 # A transpose is quick only in cache.
                 blocks = row_slices(self.n_rows, max(_GRAM_CELLS // 4 // piece.width, 256))
-                map_blocks(lambda at, p=piece, to=array[:, part]: p.write(at, None, to[at]), blocks)  # type: ignore[misc]
+                map_blocks(lambda at, p=piece, to=array[:, part]: p.write(at, None, to[at]), blocks)
             else:
                 array[:, part] = piece.matrix().toarray()
         return array

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.core import Tracer
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 PIECE_BYTES = 2**26  # host data moves several times as fast in pieces of this size as at once
@@ -47,7 +48,7 @@ class Placement:
         return bool(n_bytes / len(self.devices) < 0.6 * free)
 
     @property
-    def first(self) -> "Placement":
+    def first(self) -> Placement:
         return Placement(self.devices[:1])
 
     def __str__(self) -> str:
@@ -101,7 +102,7 @@ def host() -> Any:
 
 def is_resident(array: Any) -> bool:
     """Whether `array` is sharded, or on another device than the host's own."""
-    if not isinstance(array, jax.Array) or isinstance(array, jax.core.Tracer):
+    if not isinstance(array, jax.Array) or isinstance(array, Tracer):
         return False
     return array.devices() != {host()} or host().platform != "cpu"
 

@@ -27,7 +27,7 @@ class Entrywise(NamedTuple):
     jets: Any  # from the free vector to the values and their two derivatives
 
     @classmethod
-    def of(cls, graph: Graph, constants: list[Any]) -> "Entrywise | None":
+    def of(cls, graph: Graph, constants: list[Any]) -> Entrywise | None:
         """Return them, unless one depends on several entries, or has no second derivative."""
         size = graph.shape(graph.arguments[0])[0]
         if (places := _picked(graph, size)) is not None:

@@ -21,7 +21,7 @@ class Folded(NamedTuple):
     after: Graph
 
     @classmethod
-    def of(cls, graph: Graph) -> "Folded":
+    def of(cls, graph: Graph) -> Folded:
         moving, needed = graph.following(graph.arguments[:1]), set(graph.outputs)
         ops: list[Op] = []
         for op in reversed(graph.ops):

@@ -68,13 +68,13 @@ class FunctionLikelihood(Likelihood):
         size = 2 ** min(int(np.log2(most)), max(4, (self.length - 1).bit_length()))
         return size if self.placement is None else self.placement.rounded(size)
 
-    def _with(self, **changes: Any) -> "FunctionLikelihood":
+    def _with(self, **changes: Any) -> FunctionLikelihood:
         twin = copy.copy(self)
         twin.__dict__.pop("_kept_blocks", None)
         twin.__dict__.update(changes)
         return twin
 
-    def as_function(self) -> "FunctionLikelihood":
+    def as_function(self) -> FunctionLikelihood:
         return self
 
     def whole(self) -> tuple[Graph, Block]:
@@ -82,7 +82,7 @@ class FunctionLikelihood(Likelihood):
         weights = np.ones(()) if self.weights is None else self.weights
         return self.program.whole.graph, Block(self.program.whole.constants, self.arrays, weights)
 
-    def placed(self, placement: devices.Placement | None) -> "FunctionLikelihood":
+    def placed(self, placement: devices.Placement | None) -> FunctionLikelihood:
         """Return the likelihood on these devices."""
         twin = self._with(placement=placement)
         if placement is not None:
@@ -91,7 +91,7 @@ class FunctionLikelihood(Likelihood):
 
     def with_rows(
         self, arrays: list[Any], length: int, weights: Array | None
-    ) -> "FunctionLikelihood":
+    ) -> FunctionLikelihood:
         """Return the likelihood of other rows. They must be `independent`."""
         twin = self._with(arrays=arrays, length=length, weights=weights)
         # A slightly smaller block would not repay its compilation.
@@ -101,7 +101,7 @@ class FunctionLikelihood(Likelihood):
         )
         return twin
 
-    def take(self, rows: slice | Array) -> "FunctionLikelihood":
+    def take(self, rows: slice | Array) -> FunctionLikelihood:
         weights = None if self.weights is None else self.weights[rows]
         arrays = [compact(array) for array in self.program.select(self.arrays, rows)]
         return self.with_rows(arrays, Ones(self.length).take(rows).n_rows, weights)
@@ -191,7 +191,7 @@ class FunctionLikelihood(Likelihood):
             try:
                 stack = self._sum(lambda block: self.derivatives.curve(x, block, directions))
                 return Point(x, float(stack[0, -1]), stack[0, :-1]), stack[1:, :-1].T
-            except (NotImplementedError, TypeError):
+            except NotImplementedError, TypeError:
                 self._once(x)  # raises if even the gradient is missing
                 self.caveat = (
                     f"JAX has no second derivative for {self.program.label}, so curvature comes "
@@ -231,7 +231,7 @@ class FunctionLikelihood(Likelihood):
         found = self._each(lambda block: self.derivatives.scores(x, block, basis))
         return ((rows, part[: rows.stop - rows.start]) for rows, part in zip(self._slices, found))
 
-    def reweighted(self, weights: Array) -> "FunctionLikelihood":
+    def reweighted(self, weights: Array) -> FunctionLikelihood:
         return self._with(weights=weights)
 
     def is_piecewise_linear(self, x: Array, among: Array) -> bool:
@@ -248,7 +248,7 @@ class FunctionLikelihood(Likelihood):
         has_kinks = kinks.kink_sites(self.traced.graph)
         return self.derivatives.kink_sizes(x, next(self.blocks())) if has_kinks else None
 
-    def rounded(self, widths: Array) -> "FunctionLikelihood":
+    def rounded(self, widths: Array) -> FunctionLikelihood:
         return self._with(widths=widths)
 
     def require_independent(self, x: Array, purpose: str) -> None:

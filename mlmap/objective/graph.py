@@ -27,7 +27,7 @@ _LIBRARIES = (str(Path(jax.__file__).parent), str(Path(__file__).parents[1] / "o
 # JAX traces a custom derivative rule at its first use, and fails if two threads are the first.
 differentiating = threading.RLock()
 FACTORINGS = ("cholesky", "eigh", "lu", "triangular_solve")
-_truly_single: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+_truly_single: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class Op(NamedTuple):
@@ -49,11 +49,11 @@ class Op(NamedTuple):
         """Yield the jaxprs nested in this operation, such as the body of a loop."""
         for value in self.params.values():
             for item in value if isinstance(value, tuple) else (value,):
-                if isinstance(item, core.Jaxpr | core.ClosedJaxpr):
+                if isinstance(item, core.Jaxpr):
                     yield item
 
 
-Rules = Mapping[str, Callable[..., Any]]
+type Rules = Mapping[str, Callable[..., Any]]
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class Graph:
                     first[i] = twin
         return first
 
-    def pruned(self) -> "Graph":
+    def pruned(self) -> Graph:
         """Return the graph without the operations and literals that its outputs do not need."""
         needed, kept = set(self.outputs), []
         for op in reversed(self.ops):
@@ -211,10 +211,9 @@ def flatten(jaxpr: Any) -> tuple[Graph, list[Any]]:
         graph.avals.append(aval)
         return len(graph.avals) - 1
 
-    def inline(closed: Any, inputs: Sequence[int]) -> list[int]:
-        body = getattr(closed, "jaxpr", closed)
+    def inline(body: Any, inputs: Sequence[int]) -> list[int]:
         numbers = dict(zip(body.invars, inputs))
-        for var, value in zip(body.constvars, getattr(closed, "consts", ())):
+        for var, value in zip(body.constvars, body.consts):
             numbers[var] = new(var.aval)
             graph.captured.append(numbers[var])
             constants.append(value)
@@ -236,7 +235,7 @@ def flatten(jaxpr: Any) -> tuple[Graph, list[Any]]:
             numbers.update(zip(eqn.outvars, results))
         return [number(atom) for atom in body.outvars]
 
-    graph.arguments.extend(new(var.aval) for var in getattr(jaxpr, "jaxpr", jaxpr).invars)
+    graph.arguments.extend(new(var.aval) for var in jaxpr.invars)
     graph.outputs.extend(inline(jaxpr, graph.arguments))
     captured = constants.copy()
     constants.clear()  # `inline` is a cycle, and would keep JAX's float64 form of each array alive
@@ -246,7 +245,7 @@ def flatten(jaxpr: Any) -> tuple[Graph, list[Any]]:
 def _body(call: Any) -> Any:
     """Return the jaxpr of an inner ``jit``, or a shorter one with the same values.
 
-    JAX 0.12's ``betaln``, which is behind its t, beta and negative binomial densities, has 900
+    JAX's ``betaln``, which is behind its t, beta and negative binomial densities, has 900
     operations. Their derivatives take seconds to compile.
     """
     body = call.params["jaxpr"]
@@ -259,7 +258,7 @@ def _body(call: Any) -> Any:
         or (a.ndim == result.ndim and all(n in (1, m) for n, m in zip(a.shape, result.shape)))
         for a in given
     )
-    is_jaxs = _LIBRARIES[0] in getattr(body, "jaxpr", body).debug_info.func_src_info
+    is_jaxs = _LIBRARIES[0] in body.debug_info.func_src_info
     if not (is_jaxs and aligned and all(a.dtype == np.float64 for a in avals)):
         return body
     with jax.enable_x64(True):
@@ -298,7 +297,7 @@ def has_user_rule(op: Op) -> bool:
     """Whether `op` holds a derivative rule that is not JAX's or this package's."""
     bodies = list(op.bodies())
     if op.name.startswith("custom_") and bodies:
-        source = getattr(bodies[0], "jaxpr", bodies[0]).debug_info.func_src_info
+        source = bodies[0].debug_info.func_src_info
         if not any(library in source for library in _LIBRARIES):
             return True
     return any(has_user_rule(inner) for body in bodies for inner in flatten(body)[0].ops)
@@ -307,13 +306,13 @@ def has_user_rule(op: Op) -> bool:
 def _frozen_params(op: Op) -> Hashable:
     if op.name in ("custom_jvp_call", "custom_vjp_call"):  # the rules are new objects each time
         body = op.params["call_jaxpr"]
-        return getattr(body, "jaxpr", body).debug_info.func_src_info, frozen(body)
+        return body.debug_info.func_src_info, frozen(body)
     return tuple((name, frozen(value)) for name, value in op.params.items())
 
 
 def frozen(value: Any) -> Hashable:
     """Return a key that is equal only for equal jaxprs, arrays or sequences of them."""
-    if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+    if isinstance(value, core.Jaxpr):
         graph, constants = flatten(value)
         return graph._structure(), frozen(constants)
     if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):

@@ -34,9 +34,9 @@ class Scaled:
             values.places[order],
         )
         moves = self.places >= 0
+        starts = np.cumulative_sum(moves, include_initial=True)
         self.pick = sparse.csr_array(
-            (np.ones(moves.sum()), self.places[moves], np.append(0, moves.cumsum())),
-            (len(order), size),
+            (np.ones(moves.sum()), self.places[moves], starts), (len(order), size)
         )
         self.back = self.pick.T
 

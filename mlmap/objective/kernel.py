@@ -33,7 +33,7 @@ class RowDensity:
         n_predictors: int,
         n_shared: int,
         n_columns: int,
-        shortcut: "RowDensity | None" = None,
+        shortcut: RowDensity | None = None,
     ) -> None:
         self.n_predictors, self.n_shared, self.n_columns = n_predictors, n_shared, n_columns
         self.shortcut = shortcut
@@ -56,13 +56,13 @@ class RowDensity:
         self.n_constant = 0  # of the last columns
         self._runs: dict[Any, RowLoop] = {}
 
-    def rounded(self, widths: Array) -> "RowDensity":
+    def rounded(self, widths: Array) -> RowDensity:
         """Return the density with its kinks rounded to these widths."""
         twin = copy.copy(self)
         twin.widths = widths
         return twin
 
-    def with_constants(self, count: int) -> "RowDensity":
+    def with_constants(self, count: int) -> RowDensity:
         """Return the density for rows that agree in their last `count` columns.
 
         Work on those is then done once, not once a row.

@@ -52,7 +52,7 @@ class LinearLikelihood(Likelihood):
     Methods whose names start with an underscore treat all the rows as one block.
     """
 
-    n_rows: int
+    n_rows: int  # ty: ignore[incompatible-mutable-override]
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class LinearLikelihood(Likelihood):
         self.n_rows = self.length = self.chain.n_rows
         self.size = self.chain.size
 
-    def take(self, rows: Rows) -> "LinearLikelihood":
+    def take(self, rows: Rows) -> LinearLikelihood:
         """Return the likelihood of these rows."""
         weights = None if self.weights is None else self.weights[rows]
         predictors = [predictor.take(rows) for predictor in self.predictors]
@@ -81,11 +81,11 @@ class LinearLikelihood(Likelihood):
         return even_slices(self.n_rows, most, self.n_rows * (dense_width + 8) > WORTH_THREADS)
 
     @cached_property
-    def _blocks(self) -> list["LinearLikelihood"]:
+    def _blocks(self) -> list[LinearLikelihood]:
         return map_blocks(self.take, self._slices)
 
     @property
-    def blocks(self) -> list["LinearLikelihood"]:
+    def blocks(self) -> list[LinearLikelihood]:
         return self._blocks if len(self._slices) > 1 else [self]
 
     def _rows(self, x: Array, order: int | None, loaded: Chain | None = None) -> Array:
@@ -194,7 +194,7 @@ class LinearLikelihood(Likelihood):
 
         return zip(self._slices, stream_blocks(of, self.blocks))
 
-    def reweighted(self, weights: Array) -> "LinearLikelihood":
+    def reweighted(self, weights: Array) -> LinearLikelihood:
         return LinearLikelihood(self.density, self.predictors, self.columns, weights)
 
     def restricted(self, x: Array, free: Array) -> Objective:
@@ -235,7 +235,7 @@ class LinearLikelihood(Likelihood):
         weights[near] = 0.0
         return Sum(self.take(near), Quadratic(self.reweighted(weights).expand(x)))
 
-    def rounded(self, widths: Array) -> "LinearLikelihood":
+    def rounded(self, widths: Array) -> LinearLikelihood:
         return LinearLikelihood(
             self.density.rounded(widths), self.predictors, self.columns, self.weights
         )

@@ -40,11 +40,11 @@ class Shape:
         return {"tree": plain(self.assemble(range(len(self.shapes)))), "shapes": self.shapes}
 
     @classmethod
-    def from_data(cls, data: dict[str, Any]) -> "Shape":
+    def from_data(cls, data: dict[str, Any]) -> Shape:
         places, treedef = jax.tree.flatten(data["tree"])
         return cls(treedef, np.argsort(places).tolist(), data["shapes"])
 
-    def under(self, key: str) -> "Shape":
+    def under(self, key: str) -> Shape:
         """Return the shape of a dict that holds this pytree alone."""
         tree = {key: self.assemble(range(len(self.shapes)))}
         return Shape(jax.tree.structure(tree), self.order, self.shapes)
@@ -74,7 +74,7 @@ class Layout:
         self.size = len(self.start)
 
     @classmethod
-    def of(cls, init: Any, argument: str = "init", root: str = "params") -> "Layout":
+    def of(cls, init: Any, argument: str = "init", root: str = "params") -> Layout:
         """Read a pytree of numbers, arrays and markers. `root` names one that has no keys."""
         treedef: Any
         flat, treedef = jax.tree.flatten_with_path(init)

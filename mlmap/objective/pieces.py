@@ -29,7 +29,7 @@ class Piece(ABC):
     is_plain = True  # whether it is already `loaded`, and has no shift
 
     @abstractmethod
-    def take(self, rows: Rows) -> "Piece":
+    def take(self, rows: Rows) -> Piece:
         """Return these rows, without copying where they are a slice."""
 
     @abstractmethod
@@ -50,11 +50,11 @@ class Piece(ABC):
     def product(self, coefficients: Any, *operands: Any) -> Any:
         """Return `matvec` for any rows of the `operands`. JAX can trace this."""
 
-    def loaded(self) -> "Piece":
+    def loaded(self) -> Piece:
         """Return the piece in a form that is quick to use several times."""
         return self
 
-    def select(self, columns: Array) -> "Piece":
+    def select(self, columns: Array) -> Piece:
         matrix = self.matrix()[:, columns]
         return Sparse(matrix) if sparse.issparse(matrix) else Dense(matrix)
 
@@ -101,7 +101,7 @@ class Columns:
         self.columns = columns
         self.shape = (len(columns[0]), len(columns))
 
-    def __getitem__(self, rows: Rows) -> "Columns":
+    def __getitem__(self, rows: Rows) -> Columns:
         return Columns([column[rows] for column in self.columns])
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:

@@ -79,7 +79,7 @@ class PooledLikelihood(Likelihood):
             lambda index: summed(lambda part: part.block(index), (len(index),) * 2),
         )
 
-    def _like(self, parts: Any, sample: Callable[[int], Any]) -> "PooledLikelihood":
+    def _like(self, parts: Any, sample: Callable[[int], Any]) -> PooledLikelihood:
         return PooledLikelihood(parts, sample, self.size, self.counts, self.team)
 
     def thinned(self, stride: int) -> Objective | None:

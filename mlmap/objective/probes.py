@@ -50,7 +50,7 @@ def seems_independent(program: Program, whole: Callable[[Array], Array], x: Arra
     rows = random.permutation(program.length)[: max(1, min(program.length // 2, 1024))]
     try:
         traced = program.resized(len(rows))
-    except (TypeError, ValueError, IndexError):
+    except TypeError, ValueError, IndexError:
         return False
     block = Block(traced.constants, program.select(program.arrays, rows), np.ones(()))
     for spread in (1e-1, 1e-3, 1e-6):  # a parameter at zero can hide a lag

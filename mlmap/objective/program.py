@@ -29,14 +29,14 @@ class Traced:
     graph: Graph
     constants: list[Any]
 
-    def captured_as(self, other: "Traced") -> bool:
+    def captured_as(self, other: Traced) -> bool:
         """Whether both traces captured equal arrays."""
         return len(self.constants) == len(other.constants) and all(
             a is b or np.array_equal(a, b, equal_nan=True)
             for a, b in zip(self.constants, other.constants)
         )
 
-    def equals(self, other: "Traced") -> bool:
+    def equals(self, other: Traced) -> bool:
         return self.graph.key == other.graph.key and self.captured_as(other)
 
 
@@ -144,7 +144,7 @@ class Program:
         if self.dtypes != before:
             try:
                 self.whole = self._trace([array.shape for array in self.data.arrays])
-            except (TypeError, ValueError):  # it also uses them as truth values, or as indices
+            except TypeError, ValueError:  # it also uses them as truth values, or as indices
                 self.dtypes = before
 
     def warn_of_broadcasting(self) -> None:
@@ -172,14 +172,14 @@ class Program:
                 graph = _proved.get(key, lambda: self._prove(rows))
             else:
                 graph = self._prove(rows)
-            self._parts[rows] = graph and Traced(graph, self.whole.constants)
+            self._parts[rows] = Traced(graph, self.whole.constants) if graph else None
         return self._parts[rows]
 
     def _prove(self, rows: int) -> Graph | None:
         other = rows if rows != self.length else rows + 1
         try:
             traces = {self.length: self.whole, other: self.resized(other)}
-        except (TypeError, ValueError, IndexError, AssertionError):  # it knows its own length
+        except TypeError, ValueError, IndexError, AssertionError:  # it knows its own length
             return None
         (size, reference), part = next(t for t in traces.items() if t[0] != rows), traces[rows]
         same = part.captured_as(reference)

@@ -45,7 +45,7 @@ class Separated(FunctionLikelihood):
     def _with(self, **changes: Any) -> FunctionLikelihood:
         return self.plain._with(**changes)
 
-    def reweighted(self, weights: Array) -> "Separated":
+    def reweighted(self, weights: Array) -> Separated:
         return Separated(self.plain.reweighted(weights), self.rows.reweighted(weights), self.rest)
 
     def slope(self, x: Array) -> Point:
@@ -71,7 +71,7 @@ class Separated(FunctionLikelihood):
         return self.sum.costly_curvature
 
     @property
-    def caveat(self) -> str | None:  # type: ignore[override]
+    def caveat(self) -> str | None:  # ty: ignore[incompatible-property-override]
         return self.rest[0].caveat if self.rest else None
 
 
@@ -118,7 +118,7 @@ def _curvature(program: Program) -> Graph | None:
         graph = program.resized(program.length + 1).graph
         with differentiating:
             return trace(bend, *(graph.avals[i] for i in graph.arguments))[0]
-    except (NotImplementedError, TypeError, ValueError):
+    except NotImplementedError, TypeError, ValueError:
         return None
 
 
@@ -127,9 +127,11 @@ def _remainder(totals: Totals, values: list[Array], like: Program) -> list[Funct
     if (rest := totals.remainder()) is None:
         return []
 
+    types = [rest.avals[i].dtype for i in rest.arguments[1:]]
+
     def function(x: Any, _: None) -> Any:
-        given = zip(rest.arguments[1:], values, rest.read[1:])
-        found = [jnp.asarray(np.array(a), rest.avals[i].dtype) if r else None for i, a, r in given]
+        given = zip(values, types, rest.read[1:])
+        found = [jnp.asarray(np.array(a), dtype) if read else None for a, dtype, read in given]
         return rest([], [x, *found])[0]
 
     return [FunctionLikelihood(Program(function, like.size, Dataset(None), like.label))]

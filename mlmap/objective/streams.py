@@ -12,7 +12,7 @@ from scipy import sparse
 from mlmap.objective.devices import rows_of
 
 _SAMPLE_ROWS, _SAMPLE_CELLS = 150_000, 6 * 10**6
-_END = object()
+_END = sentinel("_END")
 
 
 @dataclass(frozen=True)
@@ -110,9 +110,10 @@ class Passes:
 def checksum(column: Any) -> int:
     """Return a sum over cells that does not depend on their order or on how they are chunked."""
     if isinstance(column, pd.Categorical):
-        hashes = pd.util.hash_array(np.asarray(column.categories.astype(str), object))
+        labels = np.asarray(column.categories.astype(str), object)
+        hashes = pd.util.hash_array(labels)  # ty: ignore[not-callable]
         return int(hashes.take(column.codes).sum())
-    cells = column.data if sparse.issparse(column) else np.asarray(column)
+    cells = np.asarray(column.data if sparse.issparse(column) else column)
     cells = cells.astype(np.float64, copy=False) if cells.dtype.kind in "biuf" else cells
     return int(cells.view(np.uint64).sum())
 

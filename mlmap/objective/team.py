@@ -5,12 +5,13 @@ with a status, so that a failure in one is an error in all, not a hang.
 """
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import contextmanager
 from typing import Any
 
 import jax
 import numpy as np
+lazy from jax.experimental import multihost_utils
 
 from mlmap.objective.base import Array
 
@@ -22,7 +23,7 @@ class Team:
         self.size, self._broken = size, False
 
     @classmethod
-    def of(cls, device: Any) -> "Team":
+    def of(cls, device: Any) -> Team:
         """Return the team for a ``device`` argument. Naming only local devices fits alone."""
         devices = device if isinstance(device, list | tuple) else [device]
         alone = all(
@@ -61,7 +62,7 @@ class Team:
         return np.sum(parts, 0).reshape(array.shape)
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def together(self) -> Generator[None]:
         """Run work that has exchanges in it, and tell the others if it fails here."""
         try:
             yield
@@ -73,6 +74,4 @@ class Team:
 
 
 def _all_gather(array: Array) -> Array:
-    from jax.experimental import multihost_utils
-
     return np.asarray(multihost_utils.process_allgather(array))

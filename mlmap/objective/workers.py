@@ -6,19 +6,16 @@ so the threads here are ours and BLAS runs on one thread inside them.
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import cache
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import scipy.linalg  # noqa: F401  (loads SciPy's own BLAS, so that the controller finds it)
 from threadpoolctl import ThreadpoolController
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 # Past this, threads mostly wait for the interpreter's lock.
 _MAX_THREADS = 8
@@ -30,8 +27,7 @@ _limiters: list[Any] = []
 
 def thread_count() -> int:
     """Return how many threads a pass over blocks uses."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MAX_THREADS)
+    return min(os.process_cpu_count() or 1, _MAX_THREADS)
 
 
 @cache
@@ -48,7 +44,7 @@ def _controller() -> ThreadpoolController:
 
 
 @contextmanager
-def serial_blas() -> Iterator[None]:
+def serial_blas() -> Generator[None]:
     """Keep BLAS on one thread, whose idle siblings would otherwise spin on our cores."""
     with _lock:  # the limit is process-wide: the first one in sets it, the last one out lifts it
         _limiters.append(_limiters[0] if _limiters else _controller().limit(limits=1))
@@ -61,18 +57,20 @@ def serial_blas() -> Iterator[None]:
                 limiter.restore_original_limits()
 
 
-def map_blocks(function: Callable[[T], R], blocks: Sequence[T]) -> list[R]:
+def map_blocks[T, R](function: Callable[[T], R], blocks: Sequence[T]) -> list[R]:
     """Return ``function(block)`` for each block, in order."""
     return fold_blocks(lambda block: [function(block)], blocks, lambda a, b: a + b)
 
 
-def stream_blocks(function: Callable[[T], R], blocks: Sequence[T]) -> Iterator[R]:
+def stream_blocks[T, R](function: Callable[[T], R], blocks: Sequence[T]) -> Iterator[R]:
     """Yield what `map_blocks` returns, with no more in memory than one result a thread."""
     for turn in row_slices(len(blocks), thread_count()):
         yield from map_blocks(function, blocks[turn])
 
 
-def fold_blocks(function: Callable[[T], R], blocks: Sequence[T], add: Callable[[R, R], R]) -> R:
+def fold_blocks[T, R](
+    function: Callable[[T], R], blocks: Sequence[T], add: Callable[[R, R], R]
+) -> R:
     """Return the results of `function` on the blocks, combined by `add` in a fixed order."""
 
     def fold(share: Sequence[T]) -> R:

@@ -6,6 +6,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 from scipy.special import erfcx
 
 from mlmap.objective.special import log, log_normal, log_student
@@ -27,7 +28,7 @@ class Prior:
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
-            if (isinstance(value, str) and self.is_open) or isinstance(value, jax.core.Tracer):
+            if (isinstance(value, str) and self.is_open) or isinstance(value, Tracer):
                 continue
             name = f"{field.name} of {type(self).__name__}"
             if np.asarray(value).dtype.kind not in "iuf":
@@ -66,7 +67,7 @@ class Prior:
 
     def times(self, strength: float) -> Self:
         """Return the prior whose penalty near its centre is `strength` times this one's."""
-        return replace(self, scale=self.scale * strength**-0.5)  # type: ignore[attr-defined,call-arg]
+        return replace(self, scale=self.scale * strength**-0.5)  # ty: ignore[missing-attribute]
 
     def log_prob(self, value: Any) -> Any:
         """Return the log-density of each value."""
@@ -74,7 +75,7 @@ class Prior:
             raise ValueError(
                 'Normal(scale="evidence") has no density until a fit has chosen its scale.'
             )
-        if isinstance(value, jax.core.Tracer) and value.dtype == np.float64:
+        if isinstance(value, Tracer) and value.dtype == np.float64:
             return self._log_prob(value)
         with jax.enable_x64(True):
             result = self._log_prob(
@@ -95,7 +96,7 @@ class Prior:
 
 
 def _is_known(value: Any) -> bool:
-    return not isinstance(value, jax.core.Tracer)
+    return not isinstance(value, Tracer)
 
 
 @dataclass(frozen=True, eq=False)

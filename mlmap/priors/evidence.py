@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+lazy from scipy.optimize import minimize_scalar
 
 from mlmap.errors import warn
 from mlmap.inference.problem import Options, Problem
@@ -15,13 +16,11 @@ from mlmap.solvers.progress import Progress
 
 def at_scale(assignment: Assignment, scale: float) -> Assignment:
     """Return the priors with every open scale set to `scale`."""
-    return [(replace(p, scale=scale) if p.is_open else p, entries) for p, entries in assignment]  # type: ignore[call-arg]
+    return [(replace(p, scale=scale) if p.is_open else p, entries) for p, entries in assignment]
 
 
 def best_scale(problem: Problem, assignment: Assignment, show: bool | None) -> float:
     """Return the one scale, shared by the open priors, at which the evidence is greatest."""
-    from scipy.optimize import minimize_scalar
-
     require_dense(problem.layout.size)
     start = problem.start
     entries = np.concatenate([entries for prior, entries in assignment if prior.is_open])

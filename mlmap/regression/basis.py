@@ -31,7 +31,7 @@ class Basis(NamedTuple):
     owners: Array
     offset: Array | None  # the part of the predictor that held coefficients make
 
-    def on(self, built: Built) -> "Basis":
+    def on(self, built: Built) -> Basis:
         """Return the same basis on other rows. It must have been made `reusable`."""
         design, offset = _without_held(built, self.origin, np.isin(built.order, self.owners))
         pairs: Any = zip(design.pieces, self.design.pieces)

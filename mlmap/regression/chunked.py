@@ -30,7 +30,7 @@ from mlmap.regression.sample import Reader
 from mlmap.regression.sources import Source
 from mlmap.regression.table import Dropped, Table
 
-Opener = Callable[[Any], tuple[Reader, Source, dict[str, Any]]]
+type Opener = Callable[[Any], tuple[Reader, Source, dict[str, Any]]]
 _SHARED_ROWS = 2000  # from each process, for centring and starting values
 
 

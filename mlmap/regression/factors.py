@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+lazy from formulaic.transforms.contrasts import CustomContrasts, TreatmentContrasts
 
 from mlmap.errors import listing, warn
 from mlmap.objective.base import Array
@@ -135,8 +136,6 @@ class Factor:
             return Encoded([f"{self.name}[{level}]" for level in levels], codes=self.codes)
         if self.contrasts is None:
             return self._treatment(0)
-        from formulaic.transforms.contrasts import CustomContrasts, TreatmentContrasts
-
         contrasts = self.contrasts() if isinstance(self.contrasts, type) else self.contrasts
         contrasts = CustomContrasts(contrasts) if isinstance(contrasts, list) else contrasts
         if isinstance(contrasts, TreatmentContrasts):
@@ -150,7 +149,8 @@ class Factor:
             raise ValueError(
                 f"{self.name} has too many levels for these contrasts. Use the default."
             )
-        matrix, form = contrasts.get_coding_matrix(levels), contrasts.get_factor_format(levels)
+        matrix: Any = contrasts.get_coding_matrix(levels)
+        form = contrasts.get_factor_format(levels)
         labels = [form.format(name=self.name, field=field) for field in matrix.columns]
         return Encoded(labels, list(matrix.to_numpy(float).T[:, self.codes]))
 

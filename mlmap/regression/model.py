@@ -71,7 +71,7 @@ class Model:
         }
         self.offset, self.multiplier = offset_of(self.spec, sample.table)
 
-    def on(self, sample: Sample) -> "Model":
+    def on(self, sample: Sample) -> Model:
         """Return the same model on other rows. It must have been made `reusable`."""
         twin = copy.copy(self)
         twin._read(sample)

@@ -229,7 +229,7 @@ class Observation:
         by_slot = [bends(j) for j in range(len(slots))]
         return [-by_slot[j][i] for i in range(len(slots)) for j in range(i + 1)]
 
-    def for_prediction(self, *extra: str) -> "Observation":
+    def for_prediction(self, *extra: str) -> Observation:
         """Return the structure of a new row: uncensored, with its parameters as reported."""
         return replace(self, columns=("y", *extra), sides=(), natural=True)
 

@@ -54,10 +54,8 @@ def residuals(fitted: Fitted, kind: str, seed: int) -> Array:
 
 def _kept_range(distribution: Any, columns: Any) -> tuple[Any, Any]:
     """Return the cdf at the limits of truncation."""
-    return tuple(
-        distribution.cdf(columns[key]) if key in columns else edge
-        for key, edge in (("low", 0.0), ("high", 1.0))
-    )  # type: ignore[return-value]
+    low = distribution.cdf(columns["low"]) if "low" in columns else 0.0
+    return low, distribution.cdf(columns["high"]) if "high" in columns else 1.0
 
 
 def _quantile(fitted: Fitted, random: np.random.Generator) -> Array:

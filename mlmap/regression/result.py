@@ -167,7 +167,8 @@ class RegressionFit(Fit):
             unknown = np.isnan(mean) | prediction.is_uncertain(fitted, self._record, errors, which)
             parts.append(np.vstack([mean, np.where(unknown, np.nan, limits)]) * counts)
         names = ["mean", "lower", "upper"]
-        columns = names if len(parts) == 1 else pd.MultiIndex.from_product([spec.levels, names])
+        levels = spec.levels if len(parts) > 1 else None
+        columns = pd.MultiIndex.from_product([levels, names]) if levels else names
         return pd.DataFrame(table.spread(np.vstack(parts).T), table.index, columns)
 
     def residuals(self, kind: str = "response", *, seed: int = 0) -> Array:
@@ -292,7 +293,7 @@ def _unpickled(state: dict[str, Any], family: Family | None, function: Any) -> R
 def _if_picklable(value: Any) -> Any:
     try:
         pickle.dumps(value)
-    except (pickle.PicklingError, AttributeError, TypeError):
+    except pickle.PicklingError, AttributeError, TypeError:
         return None
     return value
 

@@ -112,7 +112,7 @@ def source_of(data: Any, by_name: bool, argument: str, n_rows: int | None = None
     elif by_name:
         source = Source(data, argument)
     else:
-        source = Source(MatrixColumns(data), argument)
+        source = Source(columns := MatrixColumns(data), argument)
         source.index = data.index if isinstance(data, pd.Series | pd.DataFrame) else None
-        source.length = source.columns.matrix.shape[0]  # type: ignore[attr-defined]
+        source.length = columns.matrix.shape[0]
     return source

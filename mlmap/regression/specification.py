@@ -178,7 +178,7 @@ class Specification:
         }
 
     @classmethod
-    def from_data(cls, data: dict[str, Any], family: Family | None) -> "Specification | None":
+    def from_data(cls, data: dict[str, Any], family: Family | None) -> Specification | None:
         """Undo `as_data`. Returns None if the family is a user's own and is not passed again."""
         data, observation = dict(data), dict(data["observation"])
         parameters, given = data.pop("parameters"), observation["family"] or family

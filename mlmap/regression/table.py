@@ -33,7 +33,7 @@ class Dropped(NamedTuple):
     of: int = 0
     by_column: Mapping[str, int] = {}
 
-    def plus(self, other: "Dropped") -> "Dropped":
+    def plus(self, other: Dropped) -> Dropped:
         by_column = dict(Counter(self.by_column) + Counter(other.by_column))
         return Dropped(self.rows + other.rows, self.of + other.of, by_column)
 
@@ -183,7 +183,7 @@ class Table:
         }
 
     @classmethod
-    def from_outline(cls, outline: dict[str, Any], vectors: list[Any]) -> "Table":
+    def from_outline(cls, outline: dict[str, Any], vectors: list[Any]) -> Table:
         """Return a table of these rows, which belongs to no source."""
         table, rest = cls(Source({}), [], {}), iter(vectors)
         table.columns = {name: next(rest) for name in outline["columns"]}
@@ -194,7 +194,7 @@ class Table:
         table.n_rows = table.n_given = vectors[0].shape[0]
         return table
 
-    def with_vectors(self, vectors: list[Any]) -> "Table":
+    def with_vectors(self, vectors: list[Any]) -> Table:
         return self.from_outline(self.outline(), vectors)
 
     def numbers(self, key: str, valid: Any = None, needs: str = "") -> Array:

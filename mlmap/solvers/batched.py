@@ -61,7 +61,7 @@ class State(NamedTuple):
     phase: Any
 
     @classmethod
-    def of(cls, table: Any, size: int) -> "State":
+    def of(cls, table: Any, size: int) -> State:
         """Return views of a table of members: one array is quicker to pass than many."""
         parts, start = [], 0
         for rank in _RANKS:

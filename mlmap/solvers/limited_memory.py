@@ -19,7 +19,7 @@ _MEMORY = 6
 _CALM = 3
 
 # A rough inverse Hessian at one point, as a function of a vector.
-Preconditioner = Callable[[Array], Array]
+type Preconditioner = Callable[[Array], Array]
 
 
 class Stop(NamedTuple):

@@ -4,6 +4,8 @@ import threading
 import time
 from typing import Any
 
+lazy from tqdm.auto import tqdm
+
 DELAY = 2.0  # seconds before a bar appears unasked
 
 
@@ -29,15 +31,13 @@ class Progress:
         if value is not None:
             self.history.append(value)
         if self._bar is None and time.monotonic() >= self._due:
-            from tqdm.auto import tqdm
-
             self._bar = tqdm(desc=self.label, total=self.total, unit=" steps", leave=False)
         if self._bar is not None:
             if value is not None:
                 self._bar.set_postfix_str(f"log-posterior {-value:.8g}", refresh=False)
             self._bar.update(self.count - self._bar.n)
 
-    def __enter__(self) -> "Progress":
+    def __enter__(self) -> Progress:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -28,7 +28,7 @@ class Lasso(NamedTuple):
     def value(self, x: Array) -> float:
         return float(self.strength @ abs(x - self.centre)) + self.constant
 
-    def among(self, index: Array) -> "Lasso":
+    def among(self, index: Array) -> Lasso:
         return Lasso(self.strength[index], self.centre[index], self.constant)
 
     def free(self, x: Array) -> Array:
@@ -162,6 +162,7 @@ def _newton(
             hessian = objective.sketch(point.x, _SHALLOW if rough else _DEEP) if sketching else None
             if hessian is None or whiten(hessian) is None:  # as when it has missed a rare level
                 sketching, hessian = False, objective.expand(point.x).hessian
+        assert hessian is not None
         if not np.isfinite(hessian).all():
             break
         offset = point.x - lasso.centre
@@ -193,6 +194,7 @@ def _newton(
         progress.step(point.value + lasso.value(point.x))
         if gain < enough or (not rough and before / 2 < gain < 1e3 * enough):  # or it is rounding
             break
+    assert hessian is not None
     return _Steps(point, gain, hessian)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+lazy import optax
 
 from mlmap.errors import whole
 from mlmap.objective.base import Array, Likelihood
@@ -74,8 +75,6 @@ def descend(
     progress: Progress,
 ) -> Array:
     """Run the optimiser on ``scale * x`` and return the last position, finite or not."""
-    import optax
-
     rows = _Rows(likelihood.as_function(), request.batch_size, x)
     terms = [_Rows(prior.as_function(), None, x) for prior in priors]
     optimizer, total = (
@@ -102,7 +101,7 @@ def descend(
 
         return jax.lax.scan(step, (z, state), batches)
 
-    run, random = jitted(run), generator(seed)
+    run_epoch, random = jitted(run), generator(seed)
     z, state = in_float64(lambda z: jax.tree.map(jnp.asarray, (z, optimizer.init(jnp.asarray(z)))))(
         x * scale
     )
@@ -110,7 +109,7 @@ def descend(
     for _ in range(request.epochs):
         values = []
         for batches in rows.epoch(random):
-            (z, state), chunk = run(z, state, blocks, batches)
+            (z, state), chunk = run_epoch(z, state, blocks, batches)
             values.append(np.asarray(chunk))
         value = float(np.concatenate(values).mean() * total)
         progress.step(value)

@@ -70,7 +70,7 @@ class Model(NamedTuple):
     root: Array  # of the inverse Hessian, with its eigenvalues taken as positive
 
     @classmethod
-    def at(cls, objective: Objective, point: Point, scale: Array) -> "Model":
+    def at(cls, objective: Objective, point: Point, scale: Array) -> Model:
         """Return the model in the eigenbasis of the scaled Hessian, less its dead directions."""
         values, directions = spectrum(objective, point, scale)
         slopes = point.gradient @ directions
@@ -80,7 +80,7 @@ class Model(NamedTuple):
         return cls(values, directions, slopes[live], root)
 
     @classmethod
-    def in_plane(cls, point: Point, scale: Array, plain: "_Plain") -> "Model":
+    def in_plane(cls, point: Point, scale: Array, plain: _Plain) -> Model:
         """Return the model in the plane of Newton's step and of steepest descent."""
         plane = np.linalg.qr(np.array([plain.step * scale, point.gradient / scale]).T)[0]
         plane /= scale[:, None]
@@ -96,7 +96,7 @@ class _Plain(NamedTuple):
     root: Array
 
     @classmethod
-    def at(cls, point: Point, scale: Array) -> "_Plain | None":
+    def at(cls, point: Point, scale: Array) -> _Plain | None:
         root = whiten(point.hessian)
         if root is None:
             return None
