@@ -106,7 +106,7 @@ class Derivatives:
     def __init__(self, graph: Graph, size: int, on_device: bool = False) -> None:
         self.graph, self.size = graph, size
         self._runs: dict[Any, Callable[..., Any]] = {}
-        cells = max(graph.largest_moving, size)
+        cells = max(graph.largest_moving, size, 1)
         room = _DEVICE_CELLS if on_device else np.clip(8 * cells, _HOST_CELLS, _CELLS)
         most = int(np.clip(room // cells, 1, 256 if on_device else 64))
         self.width = math.ceil(size / math.ceil(size / most)) if size else 1  # even chunks
