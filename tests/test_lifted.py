@@ -122,6 +122,7 @@ LEFT = {
     "a group that moves": lambda w, d: -(w[(d["y"] > w[0]).astype(int)] ** 2),
     "a group out of range": lambda w, d: -(w.at[9 * d["k"]].get(mode="clip") ** 2),
     "a long table": lambda w, d: -((d["y"] - (w[0] * np.arange(500.0))[d["k"]]) ** 2),
+    "a table in many terms": lambda w, d: -jnp.cosh(sum(w[(d["k"] + j) % 8] for j in range(10))),
     "a table that is left in": lambda w, d: (
         -((line(w, d) - (w[7] * np.eye(20))[d["k"], d["k"]]) ** 2)
     ),

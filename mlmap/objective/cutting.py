@@ -82,6 +82,9 @@ class Cut(NamedTuple):
         # The Hessian is formed in the entries of each table, however few of them are free.
         if any(term.order.shape[1] > 2 * size + _SHORT for term in self.terms):
             return False
+        # And each term has entries of its own, though many read one table, as a team's players do.
+        if sum(term.order.size for term in self.terms) > 4 * size + _SHORT:
+            return False
         # And a long function of shared values alone would be differentiated again for every row.
         moving = rest.following(rest.arguments[: n_sums + len(self.shared)])
         cells = rest.arguments[n_sums + len(self.shared) :]
