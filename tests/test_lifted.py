@@ -1,5 +1,7 @@
 """A function with its matrix products and lookups lifted out has the derivatives of the whole."""
 
+import tracemalloc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -197,6 +199,19 @@ def test_constrained_group_rates_are_their_means(n_groups, random):
     assert isinstance(fit._solved.problem.likelihood, lifting.Lifted)
     assert_allclose(fit.params, np.where(held, 1.0, means), rtol=1e-7)
     assert_allclose(fit.stderr()[~held], np.sqrt(means / 40)[~held], rtol=1e-6)
+
+
+@pytest.mark.parametrize("table", [jnp.exp, lambda w: w * w[0]], ids=["scaled", "tangled"])
+def test_many_directions_are_not_held_for_every_row(table, random):
+    group, x, directions = np.arange(5000) % 8, random.normal(size=8), random.normal(size=(8, 500))
+    lifted = pair(lambda w, group: -jnp.cosh(table(w)[group] / 9), group)[0]
+    curvature, expected = lifted.curvature(x), lifted.expand(x).hessian @ directions
+    curvature.times(directions[:, :2])  # compiles
+    tracemalloc.start()
+    found, peak = curvature.times(directions), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert_allclose(found, expected, atol=1e-9)
+    assert peak < 8 * 5000 * 500 / 2
 
 
 def test_a_changed_constant_is_seen(data):

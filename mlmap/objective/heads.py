@@ -20,6 +20,7 @@ from mlmap.objective.function import FunctionLikelihood
 from mlmap.objective.graph import Graph
 from mlmap.objective.program import Program
 
+_AT_ONCE = 16  # directions, each of which takes several numbers for every row of a block
 _checked = Recent()
 
 
@@ -67,7 +68,7 @@ class Scaled:
             return part @ (part @ inner.block(used)).T + np.diag(own[index])
 
         return Curvature(
-            lambda directions: back @ inner.times(pick @ directions) + own[:, None] * directions,
+            lambda along: back @ _times(inner, pick @ along) + own[:, None] * along,
             lambda: self.back @ (rates**2 * inner.diagonal()) + own,
             block,
         )
@@ -109,7 +110,7 @@ class Tangled:
         own = self._weighted(objective.slope(coefficients).gradient).curvature(x)
 
         def times(directions: Array) -> Array:
-            changes = inner.times(self._moves(x, directions)).T
+            changes = _times(inner, self._moves(x, directions)).T
             pulled = [self._weighted(change).slope(x).gradient for change in changes]
             return own.times(directions) + np.reshape(pulled, directions.shape[::-1]).T
 
@@ -121,6 +122,12 @@ class Tangled:
 
 
 Head = Scaled | Tangled
+
+
+def _times(curvature: Curvature, directions: Array) -> Array:
+    """Return the products with any number of directions, in bounded memory."""
+    parts = np.split(directions, range(_AT_ONCE, directions.shape[1], _AT_ONCE), 1)
+    return np.hstack([curvature.times(part) for part in parts])
 
 
 def head_of(
