@@ -240,6 +240,18 @@ def test_a_fit_is_least_squares_with_its_sandwich(data):
     assert_allclose(fit.cov(kind="HC0"), inverse @ scores.T @ scores @ inverse, rtol=1e-8)
 
 
+def test_kinks_keep_their_widths_after_one_that_is_written_twice(data, random):
+    def function(w, d):
+        first, second = (jnp.maximum(line(w, d), 0.0) - d["y"] for _ in range(2))
+        return -first * second - abs(w[d["k"]] - 100 * d["y"])
+
+    lifted, whole = pair(function, data)
+    x = random.normal(size=8)
+    widths = whole.kink_sizes(x)
+    for found, wanted in zip(lifted.rounded(widths).expand(x), whole.rounded(widths).expand(x)):
+        assert_allclose(found, wanted, rtol=1e-11, atol=1e-11)
+
+
 def test_a_kinked_fit_is_the_laplace_regression(data):
     fit = mlmap.fit(lambda w, d: -abs(d["y"] - line(w, d)), np.zeros(4), data)
     expected = mlmap.regress(data["X"], data["y"], "laplace", intercept=False)

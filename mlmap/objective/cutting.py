@@ -28,6 +28,7 @@ class Cut(NamedTuple):
     columns: list[int]  # for each of the next, its place among the data's arrays
     derived: list[int]  # the last: costly functions of a row's data, which are needed only once
     rest: Graph
+    kinks: list[int]  # for each that is in the rest, its place among the graph's
 
     @classmethod
     def of(cls, graph: Graph, by_row: list[bool]) -> Cut:
@@ -38,7 +39,8 @@ class Cut(NamedTuple):
         matrices = [i for i in rows if len(graph.shape(i)) == 2]
         # Coefficients are differentiated apart, where no kink is rounded and no rule is watched.
         ruled = [op.outputs[0] for op in graph.ops if has_user_rule(op)]
-        parameters = graph.moving() - graph.following([*data, *kink_sites(graph), *ruled])
+        sites = kink_sites(graph)
+        parameters = graph.moving() - graph.following([*data, *sites, *ruled])
         finder = Finder(graph, matrices, parameters, given)
         places, derived, others = {x: np.arange(graph.shape(x)[0])}, [], []
         for op in graph.ops:
@@ -57,7 +59,9 @@ class Cut(NamedTuple):
             for values in (places, data, derived)
         )
         rest = replace(rest, arguments=[*(s[0].value for s in sums), *shared, *columns, *derived])
-        return cls(sums, [places[i] for i in shared], list(map(data.index, columns)), derived, rest)
+        kinks = [k for k, site in enumerate(sites) if site in rest.makers]
+        positions = [data.index(i) for i in columns]
+        return cls(sums, [places[i] for i in shared], positions, derived, rest, kinks)
 
     @property
     def terms(self) -> list[Term]:

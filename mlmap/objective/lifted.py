@@ -69,7 +69,8 @@ class Lifted(FunctionLikelihood):
         ]
         columns = [np.ravel(self.arrays[k]) for k in cut.columns if self.program.by_row[k]]
         columns += [given[value] for value in cut.derived]
-        density = self.density if self.widths is None else self.density.rounded(self.widths)
+        density, widths = self.density, self.widths
+        density = density if widths is None else density.rounded(widths[cut.kinks])
         linear = LinearLikelihood(density, predictors, columns, self.weights)
         if self.weights is None or self.weights.all():
             return linear
