@@ -203,7 +203,11 @@ def test_constrained_group_rates_are_their_means(n_groups, random):
 
 @pytest.mark.parametrize("table", [jnp.exp, lambda w: w * w[0]], ids=["scaled", "tangled"])
 def test_many_directions_are_not_held_for_every_row(table, random):
-    group, x, directions = np.arange(5000) % 8, random.normal(size=8), random.normal(size=(8, 500))
+    group, x, directions = (
+        np.arange(40_000) % 8,
+        random.normal(size=8),
+        random.normal(size=(8, 500)),
+    )
     lifted = pair(lambda w, group: -jnp.cosh(table(w)[group] / 9), group)[0]
     curvature, expected = lifted.curvature(x), lifted.expand(x).hessian @ directions
     curvature.times(directions[:, :2])  # compiles
@@ -211,7 +215,7 @@ def test_many_directions_are_not_held_for_every_row(table, random):
     found, peak = curvature.times(directions), tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert_allclose(found, expected, atol=1e-9)
-    assert peak < 8 * 5000 * 500 / 2
+    assert peak < 8 * 40_000 * 500 / 2
 
 
 def test_a_changed_constant_is_seen(data):

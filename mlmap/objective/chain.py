@@ -13,6 +13,9 @@ from mlmap.objective.base import Array, total
 from mlmap.objective.design import Design
 from mlmap.objective.kernel import RowDensity
 from mlmap.objective.pieces import Ones, Rows
+from mlmap.objective.workers import row_slices
+
+_AT_ONCE = 2**20  # moves of a slot in a row, which bounds the memory of a product
 
 
 class Predictor(NamedTuple):
@@ -115,6 +118,11 @@ class Chain:
 
     def times(self, bends: Array, vectors: Array) -> Array:
         """Return the Hessian times each row of `vectors`."""
+        most = max(_AT_ONCE // (self.n_rows * self.density.n_slots), 1)
+        parts = row_slices(len(vectors), most)
+        return np.concatenate([self._times(bends, vectors[part]) for part in parts])
+
+    def _times(self, bends: Array, vectors: Array) -> Array:
         moves = self.moves(vectors)
         slopes = np.zeros((len(vectors), len(moves), self.n_rows))
         for (i, j), bend in zip(self.density.pairs, bends):

@@ -20,7 +20,6 @@ from mlmap.objective.function import FunctionLikelihood
 from mlmap.objective.graph import Graph
 from mlmap.objective.program import Program
 
-_AT_ONCE = 16  # directions, each of which takes several numbers for every row of a block
 _checked = Recent()
 
 
@@ -68,7 +67,7 @@ class Scaled:
             return part @ (part @ inner.block(used)).T + np.diag(own[index])
 
         return Curvature(
-            lambda along: back @ _times(inner, pick @ along) + own[:, None] * along,
+            lambda along: back @ inner.times(pick @ along) + own[:, None] * along,
             lambda: self.back @ (rates**2 * inner.diagonal()) + own,
             block,
         )
@@ -110,7 +109,7 @@ class Tangled:
         own = self._weighted(objective.slope(coefficients).gradient).curvature(x)
 
         def times(directions: Array) -> Array:
-            changes = _times(inner, self._moves(x, directions)).T
+            changes = inner.times(self._moves(x, directions)).T
             pulled = [self._weighted(change).slope(x).gradient for change in changes]
             return own.times(directions) + np.reshape(pulled, directions.shape[::-1]).T
 
@@ -122,12 +121,6 @@ class Tangled:
 
 
 Head = Scaled | Tangled
-
-
-def _times(curvature: Curvature, directions: Array) -> Array:
-    """Return the products with any number of directions, in bounded memory."""
-    parts = np.split(directions, range(_AT_ONCE, directions.shape[1], _AT_ONCE), 1)
-    return np.hstack([curvature.times(part) for part in parts])
 
 
 def head_of(
