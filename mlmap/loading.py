@@ -7,8 +7,6 @@ from mlmap.families.family import Family
 from mlmap.inference import archive
 from mlmap.inference.result import Fit
 from mlmap.regression.result import RegressionFit
-lazy from mlmap import models
-lazy from mlmap.models.base import NeedsCode
 
 _KINDS: dict[str, type[Fit]] = {"Fit": Fit, "RegressionFit": RegressionFit}
 
@@ -53,6 +51,9 @@ def load(
             "family must be an mlmap.Family, and function the mean function of fit_curve."
         )
     state = archive.read(path)
+    from mlmap import models  # on demand, to keep importing mlmap quick
+    from mlmap.models.base import NeedsCode
+
     kinds = _KINDS | {name: getattr(models, name) for name in models.__all__}
     try:
         return kinds[state["kind"]]._restored(state, family=family, function=function)

@@ -2,10 +2,12 @@
 
 import html
 import textwrap
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
-lazy from mlmap.inference.record import Record
+if TYPE_CHECKING:
+    from mlmap.inference.record import Record
 
 MAX_ROWS = 100
 _COLOURS = {"converged": "#1a7f37", "boundary": "#bf8700", "unidentified": "#bf8700"}

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from scipy.special import logsumexp, softmax
-lazy import optax
 
 from mlmap.errors import choose, warn, whole
 from mlmap.fitting import fit
@@ -216,6 +215,8 @@ class EnergyModel(Model):
         return self
 
     def _fit_by_contrast(self, rows: Array) -> dict[str, Any]:
+        import optax
+
         (layout, natural), bridge = self._start(rows), self._bridge()
         steps = self.steps or max(3000, 10 * len(rows) // self.batch_size)
         optimizer = self.optimizer or optax.adam(optax.cosine_decay_schedule(0.02, steps))

@@ -12,7 +12,7 @@ from scipy import sparse
 from mlmap.objective.devices import rows_of
 
 _SAMPLE_ROWS, _SAMPLE_CELLS = 150_000, 6 * 10**6
-_END = sentinel("_END")
+_END = object()
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 import numpy as np
-lazy from jax.experimental import multihost_utils
 
 from mlmap.objective.base import Array
 
@@ -74,4 +73,6 @@ class Team:
 
 
 def _all_gather(array: Array) -> Array:
+    from jax.experimental import multihost_utils
+
     return np.asarray(multihost_utils.process_allgather(array))

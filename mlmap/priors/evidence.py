@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import numpy as np
-lazy from scipy.optimize import minimize_scalar
 
 from mlmap.errors import warn
 from mlmap.inference.problem import Options, Problem
@@ -21,6 +20,8 @@ def at_scale(assignment: Assignment, scale: float) -> Assignment:
 
 def best_scale(problem: Problem, assignment: Assignment, show: bool | None) -> float:
     """Return the one scale, shared by the open priors, at which the evidence is greatest."""
+    from scipy.optimize import minimize_scalar
+
     require_dense(problem.layout.size)
     start = problem.start
     entries = np.concatenate([entries for prior, entries in assignment if prior.is_open])

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-lazy from formulaic.transforms import TRANSFORMS
 
 from mlmap.errors import listing
 
@@ -66,6 +65,8 @@ class Marked(NamedTuple):
 
 @cache
 def _functions() -> dict[str, Any]:
+    from formulaic.transforms import TRANSFORMS
+
     return {
         **{prefix + name: f for name, f in _NUMPY.items() for prefix in ("", "np.", "numpy.")},
         **{name: TRANSFORMS[name] for name in _STATEFUL + _CONTRASTS},

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-lazy from formulaic.transforms.contrasts import CustomContrasts, TreatmentContrasts
 
 from mlmap.errors import listing, warn
 from mlmap.objective.base import Array
@@ -136,6 +135,8 @@ class Factor:
             return Encoded([f"{self.name}[{level}]" for level in levels], codes=self.codes)
         if self.contrasts is None:
             return self._treatment(0)
+        from formulaic.transforms.contrasts import CustomContrasts, TreatmentContrasts
+
         contrasts = self.contrasts() if isinstance(self.contrasts, type) else self.contrasts
         contrasts = CustomContrasts(contrasts) if isinstance(contrasts, list) else contrasts
         if isinstance(contrasts, TreatmentContrasts):

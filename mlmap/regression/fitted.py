@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-lazy from scipy import stats
 
 from mlmap.families.quantiles import bracket, invert_cdf
 from mlmap.families.supports import SUPPORTS
@@ -146,6 +145,8 @@ class Fitted:
         family = self.spec.family
         if family.distribution is None:
             return _Numerical(self, shift)
+        from scipy import stats
+
         values = dict(zip(family.links, self.evaluate(Observation.parameters, shift=shift)))
         return family.call(
             family.distribution, values | {k: self.columns[k] for k in self.extra}, stats

@@ -7,8 +7,6 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import pandas as pd
-lazy from formulaic import Formula, SimpleFormula
-lazy from formulaic.parser.algos.tokenize import tokenize
 
 from mlmap.errors import warn
 from mlmap.regression.expressions import QUOTED
@@ -51,6 +49,9 @@ def parse(formula: Any, columns: Any, argument: str = "formula") -> Parsed:
 
 @lru_cache(maxsize=256)
 def _parse(formula: str, available: tuple[str, ...]) -> Parsed:
+    from formulaic import Formula, SimpleFormula
+    from formulaic.parser.algos.tokenize import tokenize
+
     # Formulaic mistakes a quoted name such as `class` or `log` for code, so it never sees one.
     aliases: dict[str, str] = {}
 
@@ -97,6 +98,7 @@ def codings(terms: tuple[Term, ...], spanning: frozenset[FactorKey]) -> list[lis
     """
     if not any(len(term) > 1 and spanning.intersection(term) for term in terms):
         return _main_effects(terms, spanning)
+    from formulaic import Formula
 
     # The answer depends only on the kinds of factor, so two rows of stand-ins are enough.
     keys = list(dict.fromkeys(key for term in terms for key in term))

@@ -4,8 +4,6 @@ import threading
 import time
 from typing import Any
 
-lazy from tqdm.auto import tqdm
-
 DELAY = 2.0  # seconds before a bar appears unasked
 
 
@@ -31,6 +29,8 @@ class Progress:
         if value is not None:
             self.history.append(value)
         if self._bar is None and time.monotonic() >= self._due:
+            from tqdm.auto import tqdm
+
             self._bar = tqdm(desc=self.label, total=self.total, unit=" steps", leave=False)
         if self._bar is not None:
             if value is not None:

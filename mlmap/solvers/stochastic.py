@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-lazy import optax
 
 from mlmap.errors import whole
 from mlmap.objective.base import Array, Likelihood
@@ -75,6 +74,8 @@ def descend(
     progress: Progress,
 ) -> Array:
     """Run the optimiser on ``scale * x`` and return the last position, finite or not."""
+    import optax
+
     rows = _Rows(likelihood.as_function(), request.batch_size, x)
     terms = [_Rows(prior.as_function(), None, x) for prior in priors]
     optimizer, total = (
