@@ -113,3 +113,17 @@ def rows_of(array: Any, rows: Any) -> Any:
         return array[rows]
     with jax.enable_x64(True):
         return array[rows]
+
+
+def aligned(shape: tuple[int, ...], dtype: Any = float) -> Any:
+    """Return an empty array that starts on a 64-byte boundary, which JAX reads in place."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.empty(size + 64, np.uint8)
+    return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+
+
+def aligned_copy(array: Any) -> Any:
+    """Return the values of `array` in one that is `aligned`."""
+    copy = aligned(array.shape, array.dtype)
+    copy[...] = array
+    return copy

@@ -12,6 +12,7 @@ from jax import lax
 
 from mlmap.objective.base import Array
 from mlmap.objective.compiling import compiled
+from mlmap.objective.devices import aligned
 from mlmap.objective.workers import even_slices, map_blocks
 
 _CHUNK = 512  # rows in each turn of the compiled loop, whose intermediate values stay in cache
@@ -72,7 +73,7 @@ class RowLoop:
         self, found: Array, rows: Sequence[Array], shared: Array, extras: Any, n_rows: int
     ) -> None:
         cells, turns = len(rows) * self.rows, found.shape[1]
-        packed = _aligned(cells + len(shared) + 1)
+        packed = _buffer(cells + len(shared) + 1)
         lines, packed[cells:-1], packed[-1] = packed[:cells].reshape(-1, self.rows), shared, turns
         for i, values in enumerate(rows):
             lines[i, :n_rows] = values
@@ -87,9 +88,8 @@ class RowLoop:
         found.swapaxes(0, 1)[:] = filled.reshape(turns, self.n_out, self.chunk)
 
 
-def _aligned(size: int) -> Array:
-    """Return this thread's buffer. JAX reads one that starts on a 64-byte boundary in place."""
+def _buffer(size: int) -> Array:
+    """Return this thread's buffer."""
     if len(getattr(_scratch, "buffer", ())) < size:
-        raw = np.empty(size + 8)
-        _scratch.buffer = raw[-raw.ctypes.data % 64 // 8 :]
+        _scratch.buffer = aligned((size,))
     return _scratch.buffer[:size]

@@ -4,8 +4,10 @@ Members advance together under ``vmap``, and those that have finished drop out. 
 ever certifies a clear optimum: any member in doubt is left to the full treatment of a single fit.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import compress, islice
 from typing import Any, NamedTuple
 
 import jax
@@ -16,9 +18,9 @@ from mlmap.objective import special
 from mlmap.objective.base import Array
 from mlmap.objective.compiling import compiled
 from mlmap.objective.derivatives import Block, linearised, local_loss
-from mlmap.objective.devices import Placement, rows_of
+from mlmap.objective.devices import Placement, aligned_copy, rows_of
 from mlmap.objective.graph import Graph
-from mlmap.objective.workers import map_blocks, row_slices
+from mlmap.objective.workers import map_blocks, thread_count
 from mlmap.solvers.local import EPS, agrees, can_probe, filled, signs
 from mlmap.solvers.progress import Progress
 from mlmap.solvers.trust_region import LEAP, descent, first_radius, resized
@@ -90,7 +92,7 @@ def _advance(line: Any, found: Any) -> Any:
     state = State.of(line, len(found) - 1)
     value, gradient, hessian = found[-1, -1], found[-1, :-1], found[:-1, :-1]
     finite = jnp.isfinite(value + gradient.sum() + hessian.sum())
-    step, first = state.trial - state.x, state.radius == 0
+    step, first = state.trial - state.x, jnp.isinf(state.value)
     promised = -step @ (state.gradient + state.hessian @ step / 2)
     ratio = jnp.where(promised < 1e3 * EPS * abs(value), 1.0, (state.value - value) / promised)
     ratio = jnp.where(finite, ratio, 0.0)
@@ -117,6 +119,7 @@ def _advance(line: Any, found: Any) -> Any:
         first_radius(x, scale, slopes, False, jnp),
     )
     length = jnp.linalg.norm(step * filled(state.peak, state.x, jnp))
+    opening = jnp.where(state.radius > 0, state.radius, opening)
     radius = jnp.where(first, opening, resized(state.radius, length, ratio, jnp))
     root = vectors / scale[:, None] / jnp.sqrt(values)
     # Close, or after a step so small that Newton's method must have squared it, at rounding level.
@@ -124,7 +127,8 @@ def _advance(line: Any, found: Any) -> Any:
     close = convex & (
         (left < _CLOSE * unit) | (~first & (jnp.maximum(left, promised) < 100 * _CLOSE * unit))
     )
-    stride = vectors @ descent(values, slopes, radius, jnp)[0] / scale
+    wary = (slopes**2 / abs(values)).sum() > unit  # of negative curvature, while there is slope
+    stride = vectors @ descent(jnp.where(wary, abs(values), values), slopes, radius, jnp)[0] / scale
     stride /= jnp.maximum((abs(stride) / (LEAP * (1 + abs(x)))).max(), 1.0)
     trial = x + jnp.where(close, _PROBE * root @ signs(len(x)), stride)
     move = (witness - x) @ hessian @ root
@@ -166,36 +170,43 @@ def solve_many(
         state = _on_device(run, members, placement, progress)
     else:
         search, everyone = partial(_on_host, run, members), np.arange(len(members.start))
-        state = search(everyone, _best_start(search, members.start), progress)
+        state = search(everyone, _best_opening(search, members.start), progress)
     slopes = np.einsum("bi,bij->bj", state.gradient, state.root)
     x = state.x - np.einsum("bij,bj->bi", state.root, slopes)
     return x, state.value - (slopes**2).sum(1) / 2, state.root, state.phase == _CLEAR
 
 
-def _best_start(search: Callable[..., State], start: Array) -> Array:
-    """Return the typical optimum of a few members, if from there they all reach their own again.
+def _best_opening(search: Callable[..., State], start: Array) -> Array:
+    """Return a table that starts at the typical optimum of a few members, and steps as far as
+    theirs lie from it, if from there they all reach their own again.
 
     A lazy start costs as many steps as the rest of the search, and members resemble each other.
     """
+    lazy = _initial(start)
     if len(start) < 8 * _PILOTS or (start != start[0]).any():
-        return start
+        return lazy
     pilots = np.linspace(0, len(start) - 1, _PILOTS).astype(int)
-    first = search(pilots, start[pilots], Progress(False))
+    first = search(pilots, lazy[pilots], Progress(False))
     clear = first.phase == _CLEAR
     if clear.mean() < 0.5:
-        return start
-    typical = np.broadcast_to(np.median(first.x[clear], 0), start.shape)
+        return lazy
+    centre = np.median(first.x[clear], 0)
+    moves = (first.x - centre) * np.sqrt(abs(first.hessian.diagonal(0, 1, 2)))
+    reach = 1.5 * np.median(np.linalg.norm(moves[clear], axis=1))
+    typical = _initial(np.broadcast_to(centre, start.shape), max(reach, 1.0))
     again = search(pilots, typical[pilots], Progress(False))
     clear &= again.phase == _CLEAR
     distances = np.linalg.solve(first.root[clear], (again.x - first.x)[clear, :, None])
-    return typical if clear.mean() > 0.5 and (abs(distances) < 1e-3).all() else start
+    return typical if clear.mean() > 0.5 and (abs(distances) < 1e-3).all() else lazy
 
 
-def _initial(start: Array) -> Array:
+def _initial(start: Array, radius: float = 0.0) -> Array:
+    """Return a table of members before their first step. With no `radius`, each finds its own."""
     count, size = start.shape
     table = np.zeros((count, sum(size**rank for rank in _RANKS)))
     state = State.of(table, size)
     state.x[:] = state.trial[:] = state.witness[:] = start
+    state.value[:], state.radius[:] = np.inf, radius
     return table
 
 
@@ -206,24 +217,41 @@ def _block_of(members: Members, chosen: Any, put: Callable[[Any, bool], Any]) ->
 
 
 def _on_host(
-    run: Callable[..., Array], members: Members, places: Array, start: Array, progress: Progress
+    run: Callable[..., Array], members: Members, places: Array, table: Array, progress: Progress
 ) -> State:
-    table = _initial(start)
-    state = State.of(table, start.shape[1])
-    most = min(_CHUNK_ROWS // members.block.weights.shape[1], 2 * len(members.start) - 1)
-    chunk = 2 ** int(np.log2(np.clip(most, 1, 256)))
+    """Advance a few members on each thread. One that has finished gives its seat to the next."""
+    whole = members.block
+    most = min(_CHUNK_ROWS // whole.weights.shape[1], 2 * len(members.start) - 1)
+    n_seats = 2 ** int(np.log2(np.clip(most, 1, 256)))
+    waiting, lock = iter(range(len(table))), threading.Lock()
 
-    def advance(chosen: Array) -> None:
-        block = _block_of(members, places[chosen], lambda array, _: np.asarray(array))
-        table[chosen] = run(table[chosen], block)
+    def called(count: int) -> list[int]:
+        with lock:
+            return list(islice(waiting, count))
 
-    for _ in range(_MAX_STEPS):
-        active = np.flatnonzero(state.phase < _CLEAR)
-        if not len(active):
-            break
-        map_blocks(advance, [np.resize(active[p], chunk) for p in row_slices(len(active), chunk)])
-        progress.step(count=int((state.phase[active] == _CLEAR).sum()))
-    return state
+    def work(_: int) -> None:
+        if not (first := called(n_seats)):
+            return
+        seated, steps = np.resize(first, n_seats), np.zeros(n_seats, int)
+        block, taken = (
+            _block_of(members, places[seated], lambda a, _: aligned_copy(a)),
+            np.arange(len(first)),
+        )
+        own = [*compress(zip(block.arrays, whole.arrays), members.stacked)]
+        own = [pair for pair in (*own, (block.weights, whole.weights)) if pair[0] is not None]
+        while len(taken):
+            table[seated[taken]] = lines = np.asarray(run(table[seated], block))[taken]
+            steps += 1
+            over = (lines[:, -1] >= _CLEAR) | (steps[taken] >= _MAX_STEPS)
+            progress.step(count=int((lines[:, -1] == _CLEAR).sum()))
+            others = called(int(over.sum()))
+            freed = taken[over][: len(others)]
+            seated[freed], steps[freed], taken = others, 0, np.concatenate([taken[~over], freed])
+            for seats, array in own if others else ():
+                seats[freed] = rows_of(array, places[others])
+
+    map_blocks(work, range(min(thread_count(), -(-len(table) // n_seats))))
+    return State.of(table, members.start.shape[1])
 
 
 def _on_device(
