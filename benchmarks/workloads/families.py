@@ -99,7 +99,7 @@ def contest(family, X, y):
         if family == "bernoulli":
             peers["scikit-learn"] = ladder(
                 lambda tol: joined(
-                    LogisticRegression(C=np.inf, solver="newton-cholesky", tol=tol).fit(X, y)
+                    LogisticRegression(alpha=0, solver="newton-cholesky", tol=tol).fit(X, y)
                 )
             )
         return keywords, peers, lambda fit: fit.coef.to_numpy(), loss

@@ -18,7 +18,7 @@ def jobs():
         return joined(model.fit(X, y))
 
     def by_sklearn(tol):
-        return joined(LogisticRegression(C=np.inf, solver="newton-cholesky", tol=tol).fit(X, y))
+        return joined(LogisticRegression(alpha=0, solver="newton-cholesky", tol=tol).fit(X, y))
 
     yield Job(
         "logistic, dense, 1M × 100",

@@ -19,7 +19,7 @@ def jobs():
 
     def by_sklearn(solver):
         def fit(tol):
-            model = LogisticRegression(C=np.inf, solver=solver, tol=tol, max_iter=1000).fit(X, y)
+            model = LogisticRegression(alpha=0, solver=solver, tol=tol, max_iter=1000).fit(X, y)
             return np.column_stack([model.intercept_, model.coef_])
 
         return ladder(fit)
