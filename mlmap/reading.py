@@ -86,9 +86,9 @@ def likelihood_of(
     function: Any, layout: Layout, data: Any, weights: Any, complete: bool = False
 ) -> FunctionLikelihood:
     """Trace and check a user's log-likelihood."""
-    call = with_data(function, data)
+    call, natural = with_data(function, data), layout.traced_once()
     program = Program(
-        lambda x, data: call(layout.natural(x), data),
+        lambda x, data: call(natural(x), data),
         layout.size,
         Dataset(data),
         "log_likelihood",

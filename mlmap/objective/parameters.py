@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
@@ -15,7 +15,10 @@ from scipy import sparse
 
 from mlmap.errors import listing
 from mlmap.objective.base import Array
+from mlmap.objective.compiling import Recent
 from mlmap.objective.leaves import Leaf, make_leaf
+
+_traced = Recent()
 
 
 class Shape:
@@ -99,12 +102,24 @@ class Layout:
         """Return the pytree of natural values. JAX can trace this."""
         return self.shape.assemble([leaf.natural(free) for leaf, free in self._parts(x)])
 
+    def traced_once(self) -> Callable[[Any], Any]:
+        """Return the `natural` of an ``init``, in a form that equal leaves need not trace again."""
+
+        def leaves(x: Any) -> list[Any]:
+            return [leaf.natural(free) for leaf, free in self._parts(x)]
+
+        traced = _traced.get(self._leaves_key(), lambda: jax.jit(leaves, inline=True))
+        return lambda x: self.shape.assemble(traced(x))
+
+    def _leaves_key(self) -> Hashable:
+        kinds = [(leaf.shape, getattr(leaf, "constraint", None)) for leaf in self.leaves]
+        arrays = (self.bounds, self.held, self.values(self.start)[self.held])
+        return *kinds, *(array.tobytes() for array in arrays)
+
     @property
     def key(self) -> Hashable:
         """Equal for two layouts of an ``init`` only if `natural` is the same function."""
-        kinds = [(leaf.shape, getattr(leaf, "constraint", None)) for leaf in self.leaves]
-        arrays = (self.bounds, self.held, self.values(self.start)[self.held])
-        return self.shape.treedef, *self.shape.order, *kinds, *(a.tobytes() for a in arrays)
+        return self.shape.treedef, *self.shape.order, self._leaves_key()
 
     def values(self, x: Array) -> Array:
         """Return the natural values as one flat vector."""
