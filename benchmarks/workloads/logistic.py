@@ -1,6 +1,5 @@
 """Logistic regression on tall, dense, badly scaled columns."""
 
-import numpy as np
 from glum import GeneralizedLinearRegressor
 from sklearn.linear_model import LogisticRegression
 
