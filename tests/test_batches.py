@@ -1,5 +1,6 @@
 """Many fits at once, each equal to its single fit."""
 
+import itertools
 import pickle
 
 import jax.numpy as jnp
@@ -12,6 +13,8 @@ from numpy.testing import assert_allclose
 
 import mlmap
 from mlmap import FitWarning, positive
+from mlmap.solvers import batched
+from mlmap.solvers.progress import Progress
 
 INIT = {"w": np.zeros(2), "k": positive(1.0)}
 
@@ -199,3 +202,39 @@ def test_hundreds_of_short_members_do_not_block_each_other(random):
     y = X.sum(2) + random.normal(size=(1500, 40))
     batch = mlmap.fit_many(lambda w, d: norm.logpdf(d[1], d[0] @ w), np.zeros(10), (X, y))
     assert_allclose(batch.params, (np.linalg.pinv(X) @ y[..., None])[..., 0], atol=1e-9)
+
+
+def waiting(rate, y):
+    return jnp.log(rate) - rate * y
+
+
+@pytest.mark.parametrize("count", [60, 600])  # without and with pilot fits
+def test_seats_are_reused_beside_members_that_fail_or_never_finish(random, monkeypatch, count):
+    monkeypatch.setattr(batched, "_CHUNK_ROWS", 4 * 16)
+    waits = [random.exponential(size=n) for n in random.integers(5, 17, count)]
+    waits[0][0] = waits[30][2] = np.nan
+    waits[1][:] = waits[31][:] = 0
+    before = np.concatenate(waits)
+    with pytest.warns(FitWarning):
+        batch, again = (mlmap.fit_many(waiting, positive(1.0), waits) for _ in range(2))
+    assert batch.status[[0, 30, 1, 31]].tolist() == ["invalid"] * 2 + ["unbounded"] * 2
+    good = np.delete(np.arange(count), [0, 30, 1, 31])
+    rates = np.array([1 / waits[i].mean() for i in good])
+    assert_allclose(batch.params[good], rates, rtol=1e-8)
+    assert_allclose(batch.stderr()[good], rates / np.sqrt([len(waits[i]) for i in good]), rtol=1e-5)
+    assert_allclose(again.params, batch.params, rtol=0)
+    assert_allclose(np.concatenate(waits), before, rtol=0)
+
+
+def test_an_interrupt_stops_every_thread(random, monkeypatch):
+    steps = itertools.count()
+
+    def step(*_, **__):
+        if next(steps) == 3:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(batched, "_CHUNK_ROWS", 16)
+    monkeypatch.setattr(Progress, "step", step)
+    with pytest.raises(KeyboardInterrupt):
+        mlmap.fit_many(waiting, positive(1.0), random.exponential(size=(500, 16)))
+    assert next(steps) < 500  # each member takes several

@@ -229,7 +229,7 @@ def _on_host(
         with lock:
             return list(islice(waiting, count))
 
-    def work(_: int) -> None:
+    def serve() -> None:
         if not (first := called(n_seats)):
             return
         seated, steps = np.resize(first, n_seats), np.zeros(n_seats, int)
@@ -249,6 +249,12 @@ def _on_host(
             seated[freed], steps[freed], taken = others, 0, np.concatenate([taken[~over], freed])
             for seats, array in own if others else ():
                 seats[freed] = rows_of(array, places[others])
+
+    def work(_: int) -> None:
+        try:
+            serve()
+        finally:  # or an interrupt would wait until the other threads had solved every member
+            called(len(table))
 
     map_blocks(work, range(min(thread_count(), -(-len(table) // n_seats))))
     return State.of(table, members.start.shape[1])
