@@ -1,8 +1,10 @@
 """Precision, closures and compiled code: what JAX would get wrong, or do twice, if left alone."""
 
+import gc
 import subprocess
 import sys
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -183,6 +185,22 @@ def test_the_cache_forgets_only_what_is_old_and_unused():
         cache.get(key, set)
     assert cache.get("used", set) is used
     assert [cache.get(key, lambda: None) for key in (0, 999)] == [None, set()]
+
+
+def test_a_large_init_is_not_kept_after_its_fit():
+    def fit(value):
+        init = mlmap.fixed(np.full(100_000, value), where=np.arange(100_000) > 0)
+        found = mlmap.fit(lambda p: -((p[0] - p[-1]) ** 2), init)
+        assert_allclose(found.params[0], value)
+
+    fit(1.0)
+    tracemalloc.start()
+    try:
+        fit(2.0)
+        gc.collect()
+        assert tracemalloc.get_traced_memory()[0] < 8 * 100_000
+    finally:
+        tracemalloc.stop()
 
 
 def test_one_based_codes_are_caught():

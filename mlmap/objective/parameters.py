@@ -18,6 +18,7 @@ from mlmap.objective.base import Array
 from mlmap.objective.compiling import Recent
 from mlmap.objective.leaves import Leaf, make_leaf
 
+_MOST_KEPT = 1000  # natural values: a kept trace holds over 100 bytes for each
 _traced = Recent()
 
 
@@ -104,6 +105,8 @@ class Layout:
 
     def traced_once(self) -> Callable[[Any], Any]:
         """Return the `natural` of an ``init``, in a form that equal leaves need not trace again."""
+        if self.natural_slices[-1].stop > _MOST_KEPT:
+            return self.natural
 
         def leaves(x: Any) -> list[Any]:
             return [leaf.natural(free) for leaf, free in self._parts(x)]
