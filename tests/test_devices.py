@@ -89,6 +89,25 @@ def on_four_devices():
     assert_same(fit, mlmap.regress(data[["x"]].to_numpy(), data.y))
 
 
+def with_data_on_the_second_device():
+    second = devices.Placement((jax.devices()[1],))
+    for data in (rows(1000)[:500], rows(1000)[500:]):  # of one shape, so they share a trace
+        x, y, w = (np.array(data[name], float) for name in "xyw")
+        resident = {"x": second.put(x, True), "y": second.put(y, True)}
+        fit = mlmap.fit(line, INIT, resident, weights=second.put(w, True))
+        assert_same(fit, mlmap.fit(line, INIT, data, weights="w"))
+        X = np.c_[x + data.index[0], x**2]
+        X[3, 0] = np.nan
+        with pytest.warns(mlmap.FitWarning, match="Dropped 1 "):
+            placed, plain = (
+                mlmap.regress(put(X), put(y), "poisson", weights=put(w))
+                for put in (lambda array: second.put(array, True), np.asarray)
+            )
+        assert fit.device == placed.device == "cpu"
+        assert_same(placed, plain, kind="HC3")
+        assert_allclose(placed.predict(second.put(X[:3], True)), plain.predict(X[:3]), rtol=1e-6)
+
+
 def in_two_processes(address, me):
     jax.distributed.initialize(
         address, 2, me, coordinator_bind_address=address, cluster_detection_method="deactivate"
@@ -133,6 +152,10 @@ def finished(*children):
 
 def test_four_devices():
     finished(child("on_four_devices()", JAX_NUM_CPU_DEVICES="4"))
+
+
+def test_data_on_one_other_device():
+    finished(child("with_data_on_the_second_device()", JAX_NUM_CPU_DEVICES="2"))
 
 
 def test_two_processes():
