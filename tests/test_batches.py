@@ -238,3 +238,14 @@ def test_an_interrupt_stops_every_thread(random, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         mlmap.fit_many(waiting, positive(1.0), random.exponential(size=(500, 16)))
     assert next(steps) < 500  # each member takes several
+
+
+def test_a_member_unlike_the_rest_is_not_drawn_to_their_maximum(random):
+    def cauchy(centre, y):
+        return -jnp.log1p((y - centre) ** 2)
+
+    sets = 3 + 0.3 * random.normal(size=(700, 5))
+    sets[5] = [0, 0, 0, 4, 4]  # with a second, poorer maximum near the others'
+    found = mlmap.fit_many(cauchy, 0.0, sets).params[5]
+    assert_allclose(found, mlmap.fit(cauchy, 0.0, sets[5]).params, atol=1e-7)
+    assert found < 1
