@@ -16,6 +16,7 @@ from mlmap.solvers.proximal import first_point, proximal_newton
 from mlmap.solvers.quasi_newton import quasi_newton
 from mlmap.solvers.stochastic import descend
 from mlmap.solvers.strategy import WIDE, NotFinite, minimise, started, unit_of
+from mlmap.solvers.trust_region import trust_region
 
 _ESCAPES = 6
 _STUCK = ("stalled", "ridge", "flat")  # what an optimum on a kink can look like
@@ -30,6 +31,7 @@ _RETRIES = (
     (Manner.WARY, 0.3),
 )
 _LONG_PATH = 20  # steps
+_LEVEL = 1e-3  # nats
 _PATIENCE = 6000  # steps, after which there are no more retries
 
 
@@ -158,7 +160,8 @@ def _second_opinions(problem: Problem, best: Outcome, progress: Progress) -> Out
     start, bold, rows = problem.start, problem.nearly_convex, problem.likelihood.n_rows or 0
     thorough = not (bold or best.kinked or problem.objective.costly_curvature or len(start) > WIDE)
     suspects = (*_STUCK, "edge") if thorough else ("stalled",)
-    unconfirmed = thorough and len(progress.history) > _LONG_PATH and rows * len(start) < 1e5
+    small = thorough and rows * len(start) < 1e5
+    unconfirmed = small and len(progress.history) > _LONG_PATH
     if best.verdict.cause not in suspects and not unconfirmed:
         return best
     random, scale = generator(), filled(best.peak, start)
@@ -172,6 +175,8 @@ def _second_opinions(problem: Problem, best: Outcome, progress: Progress) -> Out
         nudge = np.minimum(1e-3 / scale, 1e-2 * (1 + abs(start))) + spread * abs(start)
         nudged = replace(problem, start=start + nudge * random.uniform(-1, 1, len(start)))
         try:
+            if small and _is_at_limits(problem, best) and _heads_for(best, nudged, manner):
+                continue
             other = _by_newton(nudged, progress, manner)
         except NotFinite:
             continue
@@ -184,6 +189,20 @@ def _second_opinions(problem: Problem, best: Outcome, progress: Progress) -> Out
         ):
             best = other  # even if it is no maximum: a lower one would mislead
     return best
+
+
+def _is_at_limits(problem: Problem, outcome: Outcome) -> bool:
+    """Whether it is at an edge along constrained coordinates alone, with none left adrift there."""
+    verdict = outcome.verdict
+    return verdict.cause == "edge" and problem.layout.constrained[verdict.loose.any(1)].all()
+
+
+def _heads_for(edge: Outcome, problem: Problem, manner: Manner) -> bool:
+    """Whether a search levels off just short of that height, which spares the way to its limit."""
+    point = started(problem.objective.expand(problem.start))
+    unit, quiet = unit_of(point), Progress(False)
+    point = trust_region(problem.objective, point, unit, quiet, manner, _LEVEL).point
+    return bool(_LEVEL / 10 < (point.value - edge.value) / unit < 3 * _LEVEL)
 
 
 def _by_newton(
