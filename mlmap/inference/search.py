@@ -10,7 +10,7 @@ from mlmap.inference.verdict import Outcome, Verdict, judge
 from mlmap.objective.base import Array, Objective, Point
 from mlmap.objective.workers import serial_blas
 from mlmap.randomness import generator
-from mlmap.solvers.local import Manner, Solution, filled, scales, whiten
+from mlmap.solvers.local import Manner, Solution, filled, roughness, scales, whiten
 from mlmap.solvers.progress import Progress
 from mlmap.solvers.proximal import first_point, proximal_newton
 from mlmap.solvers.quasi_newton import quasi_newton
@@ -180,7 +180,7 @@ def _second_opinions(problem: Problem, best: Outcome, progress: Progress) -> Out
             other = _by_newton(nudged, progress, manner)
         except NotFinite:
             continue
-        gain = best.value - other.value
+        gain = _sure_value(problem, best) - _sure_value(problem, other)
         if best.verdict.cause == "converged":  # only a clearly higher maximum displaces a maximum
             unconfirmed = abs(gain) > 0.1
             best = other if gain > 0.1 and other.verdict.cause == "converged" else best
@@ -189,6 +189,13 @@ def _second_opinions(problem: Problem, best: Outcome, progress: Progress) -> Out
         ):
             best = other  # even if it is no maximum: a lower one would mislead
     return best
+
+
+def _sure_value(problem: Problem, outcome: Outcome) -> float:
+    """Return its value, without what a search that ran far may have gained from rounding alone."""
+    if outcome.verdict.cause not in (*_STUCK, "edge"):
+        return outcome.value
+    return outcome.value + 10 * roughness(problem.objective, outcome.x)
 
 
 def _is_at_limits(problem: Problem, outcome: Outcome) -> bool:
