@@ -439,22 +439,3 @@ def test_the_edge_of_a_region_with_no_loss_is_no_maximum(hinge, random):
 
     for x in random.normal(size=(25, 6)):
         assert not mlmap.fit(log_likelihood, np.zeros(2), x, on_failure="return").converged
-
-
-@pytest.mark.filterwarnings("ignore::mlmap.FitWarning")
-def test_rounding_at_a_huge_shape_is_not_taken_for_a_gain():
-    def zero_inflated(params, y):
-        theta, mean, zero = params["theta"], params["mean"], params["zero"]
-        ways = gammaln(y + theta) - gammaln(theta) - gammaln(y + 1)
-        count = ways + theta * jnp.log(theta / (theta + mean)) + y * jnp.log(mean / (theta + mean))
-        either = jnp.log(zero + (1 - zero) * jnp.exp(count))
-        return jnp.where(y == 0, either, jnp.log1p(-zero) + count)
-
-    random = np.random.default_rng(0)
-    for theta, mean in np.exp(random.normal(0, 1.5, (30, 2))):
-        y = random.binomial(8, 0.25, 50).astype(float)  # less spread than any of the family
-        init = {"theta": positive(theta), "mean": positive(mean), "zero": mlmap.interval(0.3, 0, 1)}
-        fit = mlmap.fit(zero_inflated, init, y)
-        limit = mlmap.regress("y ~ 1", {"y": y}, "zero_inflated_negative_binomial")
-        assert fit.status == limit.status
-        assert_allclose(fit.log_likelihood, limit.log_likelihood, atol=1e-3)

@@ -14,9 +14,7 @@ from mlmap.solvers.local import (
     MISMATCH,
     filled,
     is_quadratic,
-    nudges,
     probe_lengths,
-    roughness,
     scales,
     signs,
     spectrum,
@@ -37,8 +35,8 @@ class Split(NamedTuple):
 
 def jitter(objective: Objective, point: Point) -> Array:
     """Return, one a row, a few changes in the gradient that have no more cause than rounding."""
-    changes = [objective.slope(point.x + n).gradient - point.gradient for n in nudges(point.x)]
-    return np.nan_to_num(changes)
+    nudges = np.outer([3, -5, 8, -13], np.spacing(point.x) * signs(len(point.x)))
+    return np.nan_to_num([objective.slope(point.x + n).gradient - point.gradient for n in nudges])
 
 
 def yardsticks(objective: Objective, point: Point) -> Array:
@@ -188,8 +186,7 @@ def _walk(
         relaxed = relaxed - regular @ (objective.slope(relaxed).gradient @ regular)
     if rise(relaxed) < 0.2 * height:
         return ("downhill" if rise(relaxed) < -noise else "level"), relaxed
-    beyond = point.x - step * direction
-    if abs(rise(beyond) - height) < 0.3 * height and roughness(objective, beyond) < height / 20:
+    if abs(rise(point.x - step * direction) - height) < 0.3 * height:
         return "flat_bottomed", x
     # A step that leapt onto a plateau may have cleared a dip, which is then at the wall's foot.
     falls = (

@@ -1,16 +1,18 @@
 """Solve a problem and judge the answer, trying again for as long as the verdict gives cause."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from mlmap.inference.kinked import by_proximal, by_rounding
 from mlmap.inference.problem import Options, Problem
+from mlmap.inference.runaway import short_of_rounding
 from mlmap.inference.verdict import Outcome, Verdict, judge
 from mlmap.objective.base import Array, Objective, Point
 from mlmap.objective.workers import serial_blas
 from mlmap.randomness import generator
-from mlmap.solvers.local import Manner, Solution, filled, roughness, scales, whiten
+from mlmap.solvers.local import Manner, Solution, filled, scales, whiten
 from mlmap.solvers.progress import Progress
 from mlmap.solvers.proximal import first_point, proximal_newton
 from mlmap.solvers.quasi_newton import quasi_newton
@@ -31,7 +33,7 @@ _RETRIES = (
     (Manner.WARY, 0.3),
 )
 _LONG_PATH = 20  # steps
-_LEVEL = 1e-3  # nats
+_LEVEL = 1e-5  # nats a row: well above what rounding hides of the way to an edge
 _PATIENCE = 6000  # steps, after which there are no more retries
 
 
@@ -127,7 +129,8 @@ def _from_one_start(problem: Problem, options: Options, progress: Progress) -> O
     if options.solver is not None:
         return _by_optimiser(problem, options, progress)
     if problem.lasso is not None:
-        return by_proximal(problem, progress)
+        solve = partial(by_proximal, progress=progress)
+        return short_of_rounding(problem, solve(problem), solve)
     start = problem.start
     best = _by_kinks(problem, start, np.zeros(len(start)), progress) if problem.kinked else None
     best = best or _by_newton(
@@ -160,8 +163,7 @@ def _second_opinions(problem: Problem, best: Outcome, progress: Progress) -> Out
     start, bold, rows = problem.start, problem.nearly_convex, problem.likelihood.n_rows or 0
     thorough = not (bold or best.kinked or problem.objective.costly_curvature or len(start) > WIDE)
     suspects = (*_STUCK, "edge") if thorough else ("stalled",)
-    small = thorough and rows * len(start) < 1e5
-    unconfirmed = small and len(progress.history) > _LONG_PATH
+    unconfirmed = thorough and len(progress.history) > _LONG_PATH and rows * len(start) < 1e5
     if best.verdict.cause not in suspects and not unconfirmed:
         return best
     random, scale = generator(), filled(best.peak, start)
@@ -175,12 +177,12 @@ def _second_opinions(problem: Problem, best: Outcome, progress: Progress) -> Out
         nudge = np.minimum(1e-3 / scale, 1e-2 * (1 + abs(start))) + spread * abs(start)
         nudged = replace(problem, start=start + nudge * random.uniform(-1, 1, len(start)))
         try:
-            if small and _is_at_limits(problem, best) and _heads_for(best, nudged, manner):
+            if _is_at_limits(problem, best) and _heads_for(best, nudged, manner):
                 continue
             other = _by_newton(nudged, progress, manner)
         except NotFinite:
             continue
-        gain = _sure_value(problem, best) - _sure_value(problem, other)
+        gain = best.value - other.value
         if best.verdict.cause == "converged":  # only a clearly higher maximum displaces a maximum
             unconfirmed = abs(gain) > 0.1
             best = other if gain > 0.1 and other.verdict.cause == "converged" else best
@@ -189,13 +191,6 @@ def _second_opinions(problem: Problem, best: Outcome, progress: Progress) -> Out
         ):
             best = other  # even if it is no maximum: a lower one would mislead
     return best
-
-
-def _sure_value(problem: Problem, outcome: Outcome) -> float:
-    """Return its value, without what a search that ran far may have gained from rounding alone."""
-    if outcome.verdict.cause not in (*_STUCK, "edge"):
-        return outcome.value
-    return outcome.value + 10 * roughness(problem.objective, outcome.x)
 
 
 def _is_at_limits(problem: Problem, outcome: Outcome) -> bool:
@@ -207,15 +202,24 @@ def _is_at_limits(problem: Problem, outcome: Outcome) -> bool:
 def _heads_for(edge: Outcome, problem: Problem, manner: Manner) -> bool:
     """Whether a search levels off just short of that height, which spares the way to its limit."""
     point = started(problem.objective.expand(problem.start))
-    unit, quiet = unit_of(point), Progress(False)
-    point = trust_region(problem.objective, point, unit, quiet, manner, _LEVEL).point
-    return bool(_LEVEL / 10 < (point.value - edge.value) / unit < 3 * _LEVEL)
+    unit, level = unit_of(point), _LEVEL * np.clip(problem.likelihood.length, 100, 1e5)
+    point = trust_region(problem.objective, point, unit, Progress(False), manner, level).point
+    return bool(level / 10 < (point.value - edge.value) / unit < 3 * level)
 
 
 def _by_newton(
     problem: Problem, progress: Progress, manner: Manner, near: Array | None = None
 ) -> Outcome:
-    """Minimise from `near` or the start, and go on from any better place the verdict finds."""
+    """Minimise from `near` or the start, but no further than the function keeps its digits."""
+    found = _until_judged(problem, progress, manner, near)
+    solve = partial(_until_judged, progress=progress, manner=Manner.BOLD)
+    return short_of_rounding(problem, found, solve)
+
+
+def _until_judged(
+    problem: Problem, progress: Progress, manner: Manner, near: Array | None = None
+) -> Outcome:
+    """Minimise, and go on from any better place that the verdict finds."""
     objective, x, explored = problem.objective, problem.start if near is None else near, False
     warm = problem.warm or near is not None
     unit, peak, value = None, np.zeros(len(x)), np.inf

@@ -115,17 +115,6 @@ def signs(size: int) -> Array:
     return np.where(phase < 0.5, phase - 1, phase)
 
 
-def nudges(x: Array) -> Array:
-    """Return, one a row, a few moves of only the last digits."""
-    return np.outer([3, -5, 8, -13], np.spacing(x) * signs(len(x)))
-
-
-def roughness(objective: Objective, x: Array) -> float:
-    """Return how far rounding moves the value near `x`, as in the difference of two huge terms."""
-    values = [objective.slope(x + nudge).value for nudge in nudges(x)]
-    return max(values) - min(values)
-
-
 def probe_lengths(slope: float, unit: float) -> list[float]:
     """Return the distances at which to test the model, given the largest remaining slope.
 

@@ -188,6 +188,8 @@ def _newton(
         # Down a spike, the peak becomes narrower than floating point can resolve.
         if trial is None or (not whole and blur(point._replace(hessian=hessian)) > 1):
             break
+        if not whole and (abs(trial.x - point.x) <= 1e-6 * abs(step)).all():  # lost in rounding
+            break
         if costly:
             hessian = _updated(hessian, trial.x - point.x, trial.gradient - point.gradient)
         point, enough = trial, max(enough, _ROUGH * gain) if rough and whole else enough

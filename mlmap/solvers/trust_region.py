@@ -10,17 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlmap.objective.base import Array, Objective, Point
-from mlmap.solvers.local import (
-    EPS,
-    Manner,
-    Solution,
-    dead,
-    filled,
-    roughness,
-    scales,
-    spectrum,
-    whiten,
-)
+from mlmap.solvers.local import EPS, Manner, Solution, dead, filled, scales, spectrum, whiten
 from mlmap.solvers.progress import Progress
 
 MAX_STEPS = 1500
@@ -236,9 +226,6 @@ def _search(
             ratio = (point.value - trial.value) / promised
         if erratic and not abs(ratio - 1) < 0.9:  # so it was noise, and no bend of a valley
             return None, radius, False
-        windfall = ratio > 2 and promised < unit
-        if windfall and roughness(objective, trial.x) > ratio * promised / 20:
-            ratio = 0.0  # the gain is rounding, which further on would only grow
         if ratio > 1e-4 and trial.hessian is None:
             trial = objective.expand(x)
             finite = trial.finite

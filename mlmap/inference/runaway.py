@@ -1,0 +1,97 @@
+"""Bring back a coordinate that ran on towards its limit until the function was mostly rounding.
+
+A shape that grows without end is the usual case: the difference of two huge log-gammas is noise,
+which any solver will climb. The edge is then placed where the gains are still real.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from scipy.linalg import null_space
+
+from mlmap.inference.problem import Problem
+from mlmap.inference.verdict import Outcome, Verdict
+from mlmap.objective.base import Array, Curvature, Objective, Point, unit_columns
+from mlmap.solvers.local import EPS
+
+_FAR = 5.0  # from its start, past which a coordinate is a suspect
+_SUSPECTS, _STRIDES = 4, 32
+_FADED = 1.0  # nats gained by a stride
+_STIFFNESS = 1e18  # enough that a pinned coordinate keeps its last digit
+
+
+class _Pins(Objective):
+    """Stiff springs that hold the `axes` where they are in `x`, under any solver."""
+
+    def __init__(self, x: Array, axes: list[int]) -> None:
+        self.x, self.size, self.bends = x, len(x), np.zeros(len(x))
+        self.bends[axes] = _STIFFNESS
+
+    def slope(self, x: Array) -> Point:
+        tension = self.bends * (x - self.x)
+        return Point(x, float(tension @ (x - self.x)) / 2, tension)
+
+    def expand(self, x: Array) -> Point:
+        return self.slope(x)._replace(hessian=np.diag(self.bends))
+
+    def curvature(self, x: Array) -> Curvature:
+        bends = self.bends
+        return Curvature(lambda v: bends[:, None] * v, bends.copy, lambda at: np.diag(bends[at]))
+
+
+def short_of_rounding(
+    problem: Problem, outcome: Outcome, solve: Callable[[Problem], Outcome]
+) -> Outcome:
+    """Return `outcome`, or if rounding decided it, an edge from which `solve` fitted the rest."""
+    if outcome.verdict.cause in ("converged", "exact") or not problem.likelihood.in_memory:
+        return outcome
+    x, origin, axes = outcome.x.copy(), problem.layout.start, []
+    journey = np.nan_to_num(abs(x - origin))
+    order = np.lexsort((-journey, ~problem.layout.constrained))
+    # Less than this does no harm to an edge, but may be what kept another verdict from being one.
+    harmful = (1e-5 if outcome.verdict.cause == "edge" else 1e-8) + 1e3 * EPS * abs(outcome.value)
+    for i in order[journey[order] > _FAR][:_SUSPECTS]:
+        stride = unit_columns(len(x), np.array([i]))[:, 0] * (x - origin) / _STRIDES
+        noise = _noise(problem, x, stride)
+        back = _retreat(problem, x, stride) if noise > harmful else 0
+        # Noise that is the same further back comes from another coordinate.
+        if back and _noise(problem, x - (back + 6) * stride, stride) < noise / 8:
+            x, axes = x - back * stride, [*axes, int(i)]
+    if not axes:
+        return outcome
+    pinned = solve(replace(problem, start=x, warm=True, priors=[*problem.priors, _Pins(x, axes)]))
+    return outcome if pinned.verdict.failed else _as_edge(problem, pinned, axes)
+
+
+def _noise(problem: Problem, x: Array, stride: Array) -> float:
+    """Return the size of the rounding near `x`: third differences leave little of anything else."""
+    values = [problem.value(x + k / 32 * stride) for k in range(6)]
+    return float(abs(np.diff(values, 3)).max()) / 4
+
+
+def _retreat(problem: Problem, x: Array, stride: Array) -> int:
+    """Return how many strides back from `x` the gains fade into noise, or 0 if they never do."""
+    value = problem.value(x - _STRIDES * stride)
+    for back in range(_STRIDES - 1, -1, -1):
+        here, before = x - back * stride, value
+        gain = before - (value := problem.value(here))
+        if abs(gain) < _FADED and abs(gain) < 5 * _noise(problem, here, stride):
+            return back + 1
+    return 0
+
+
+def _as_edge(problem: Problem, pinned: Outcome, axes: list[int]) -> Outcome:
+    """Return the outcome of a pinned problem as the problem's own, with an edge at the `axes`."""
+    free = np.arange(len(pinned.x)) if pinned.free is None else pinned.free
+    inner, places = pinned.verdict, np.flatnonzero(np.isin(free, axes))
+    none = np.zeros((len(free), 0))
+    verdict = Verdict(
+        "edge" if inner.cause == "converged" else inner.cause,
+        None if inner.root is None else inner.root @ null_space(inner.root[places]),
+        np.hstack([unit_columns(len(free), places), none if inner.loose is None else inner.loose]),
+        none if inner.null is None else inner.null,
+        np.union1d(inner.axes, places),
+    )
+    peak = np.where(np.isin(free, axes), 1.0, pinned.peak)
+    return pinned._replace(verdict=verdict, witness=problem.objective.slope(pinned.x), peak=peak)

@@ -1,0 +1,55 @@
+"""A hand-written density whose shape runs to infinity gives the fit of its limiting family."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.scipy.special import gammaln
+from numpy.testing import assert_allclose
+
+import mlmap
+from mlmap import positive
+
+pytestmark = pytest.mark.filterwarnings("ignore::mlmap.FitWarning")
+
+
+def negative_binomial(y, mean, theta):
+    ways = gammaln(y + theta) - gammaln(theta) - gammaln(y + 1)
+    return ways + theta * jnp.log(theta / (theta + mean)) + y * jnp.log(mean / (theta + mean))
+
+
+def test_rounding_is_not_taken_for_a_gain():
+    def zero_inflated(params, y):
+        count, zero = negative_binomial(y, params["mean"], params["theta"]), params["zero"]
+        either = jnp.log(zero + (1 - zero) * jnp.exp(count))
+        return jnp.where(y == 0, either, jnp.log1p(-zero) + count)
+
+    random = np.random.default_rng(0)
+    for theta, mean in np.exp(random.normal(0, 1.5, (30, 2))):
+        y = random.binomial(8, 0.25, 50).astype(float)  # less spread than any of the family
+        init = {"theta": positive(theta), "mean": positive(mean), "zero": mlmap.interval(0.3, 0, 1)}
+        fit = mlmap.fit(zero_inflated, init, y)
+        limit = mlmap.regress("y ~ 1", {"y": y}, "zero_inflated_negative_binomial")
+        assert fit.status == limit.status
+        assert_allclose(fit.log_likelihood, limit.log_likelihood, atol=1e-3)
+
+
+@pytest.mark.parametrize("prior", [None, mlmap.priors.Laplace(scale=1e3)], ids=["plain", "lasso"])
+def test_the_other_parameters_are_those_of_the_limit(prior):
+    def log_likelihood(params, data):
+        mean = jnp.exp(data["X"] @ params["w"])
+        return negative_binomial(data["y"], mean, jnp.exp(params["log_theta"]))
+
+    random = np.random.default_rng(0)
+    for start in random.normal(1, 1, 6):
+        # The last coefficient is large and vague, so it too goes far from its start.
+        X = np.c_[np.ones(3000), random.normal(size=(3000, 2)) * [1, 1e-4]]
+        y = random.binomial(20, np.exp(1 + 0.1 * X[:, 1]) / 20).astype(float)
+        init = {"w": np.zeros(3), "log_theta": start}
+        fit = mlmap.fit(log_likelihood, init, {"X": X, "y": y}, log_prior=prior and {"w": prior})
+        limit = mlmap.regress(X, y, "poisson", intercept=False, prior=prior)
+        assert (fit.status, fit.flagged) == ("boundary", ["log_theta"])
+        assert_allclose(fit.log_likelihood, limit.log_likelihood, atol=0.01)
+        for kind in (None, "HC0"):
+            errors = limit.stderr(kind)["coef"]
+            assert_allclose(fit.stderr(kind)["w"], errors, rtol=1e-3)
+        assert not (abs(fit.params["w"] - limit.params["coef"]) > 1e-3 * errors).any()
