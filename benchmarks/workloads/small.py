@@ -1,5 +1,6 @@
 """Small jobs, where overhead is everything."""
 
+import compileall
 import subprocess
 import sys
 
@@ -53,6 +54,7 @@ def jobs():
     yield Job(
         name, ours, {"statsmodels": theirs}, lambda fits: -sum(value for value, _ in fits), goal=2
     )
+    compileall.compile_dir(mlmap.__path__[0], quiet=1)  # as pip has done for the peer
     yield Job(
         "a whole script in a new process, 200 rows",
         script("import mlmap; print(mlmap.regress('y ~ x + g', data, 'bernoulli').summary())"),
