@@ -95,23 +95,22 @@ class Layout:
     def _parts(self, x: Any) -> Iterator[tuple[Leaf, Any]]:
         return ((leaf, x[part]) for leaf, part in zip(self.leaves, self.free_slices))
 
+    def _naturals(self, x: Any) -> list[Any]:
+        return [leaf.natural(free) for leaf, free in self._parts(x)]
+
     def flat(self, x: Any) -> Any:
         """Return the natural values as one flat vector. JAX can trace this."""
-        return jnp.concatenate([leaf.natural(free).ravel() for leaf, free in self._parts(x)])
+        return jnp.concatenate([values.ravel() for values in self._naturals(x)])
 
     def natural(self, x: Any) -> Any:
         """Return the pytree of natural values. JAX can trace this."""
-        return self.shape.assemble([leaf.natural(free) for leaf, free in self._parts(x)])
+        return self.shape.assemble(self._naturals(x))
 
     def traced_once(self) -> Callable[[Any], Any]:
         """Return the `natural` of an ``init``, in a form that equal leaves need not trace again."""
         if self.natural_slices[-1].stop > _MOST_KEPT:
             return self.natural
-
-        def leaves(x: Any) -> list[Any]:
-            return [leaf.natural(free) for leaf, free in self._parts(x)]
-
-        traced = _traced.get(self._leaves_key(), lambda: jax.jit(leaves, inline=True))
+        traced = _traced.get(self._leaves_key(), lambda: jax.jit(self._naturals, inline=True))
         return lambda x: self.shape.assemble(traced(x))
 
     def _leaves_key(self) -> Hashable:

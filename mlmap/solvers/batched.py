@@ -92,8 +92,8 @@ def _with_pilots(search: Callable[..., State], members: Members, progress: Progr
     # The pilots do not speak for a member that fits worse than any of them.
     losses = state.value / members.block.weights.sum(1)
     odd = np.flatnonzero((state.phase == CLEAR) & (losses > losses[pilots[clear]].max()))
-    search(odd, lines := lazy[odd], quiet)
-    table[odd] = lines
+    for field, again in zip(state, search(odd, lazy[odd], quiet)):
+        field[odd] = again
     return state
 
 
