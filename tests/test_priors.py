@@ -258,3 +258,13 @@ def test_a_lasso_on_counts_with_no_overdispersion_is_the_poisson_one(seed, n, p)
     with pytest.warns(mlmap.FitWarning, match="theta"):
         fit = mlmap.regress(X, y, "negative_binomial", prior=prior)
     assert_allclose(fit.coef, mlmap.regress(X, y, "poisson", prior=prior).coef, atol=1e-6)
+
+
+def test_a_lasso_on_every_coefficient_pulls_on_the_intercept_itself(random):
+    X = random.normal(9.0, size=(30, 2))
+    y, prior = X @ [1.0, -0.5] + random.normal(size=30), mlmap.priors.Laplace(scale=0.5)
+    fit = mlmap.regress(X, y, prior={"coef": prior}, fixed={"sigma": 1})
+    plain = mlmap.regress(
+        np.c_[np.ones(30), X], y, intercept=False, prior=prior, fixed={"sigma": 1}
+    )
+    assert_allclose(fit.coef, plain.coef, atol=1e-9)

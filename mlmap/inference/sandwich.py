@@ -1,15 +1,14 @@
 """The spread of the rows' scores, which is the middle of every robust covariance."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 
 from mlmap.errors import warn
 from mlmap.inference.archive import gathered
-from mlmap.objective.base import Array, Likelihood
+from mlmap.objective.base import Array, Likelihood, summed_by
 from mlmap.objective.team import Team
 
 FEW_CLUSTERS = 10
@@ -17,13 +16,9 @@ FEW_CLUSTERS = 10
 
 def by_row(likelihood: Likelihood, x: Array, basis: Array, inflation: Array | None = None) -> Array:
     """Return the weighted sum of the outer products of the rows' scores along `basis`."""
-    sums = np.zeros((basis.shape[1],) * 2)
-    for rows, scores, weights in _counted(likelihood, x, basis):
-        scores = (
-            scores * np.sqrt(weights if inflation is None else weights * inflation[rows])[:, None]
-        )
-        sums += scores.T @ scores
-    return sums
+    weights = np.ones(likelihood.n_rows or 0) if likelihood.weights is None else likelihood.weights
+    weights = weights if inflation is None else weights * inflation
+    return likelihood.score_products(x, basis, weights)
 
 
 def by_cluster(parts: Iterable[Any], cluster: Any, x: Array, basis: Array, team: Team) -> Array:
@@ -31,10 +26,7 @@ def by_cluster(parts: Iterable[Any], cluster: Any, x: Array, basis: Array, team:
     labels, sums = np.zeros(0, object), np.zeros((0, basis.shape[1]))
     for part in parts:
         codes, ids = cluster_codes(part.column(cluster, "cluster"), part.likelihood.weights)
-        local = np.zeros((len(ids), basis.shape[1]))
-        for rows, scores, weights in _counted(part.likelihood, x, basis):
-            present, places = np.unique(codes[rows], return_inverse=True)
-            local[present] += _indicator(places, weights) @ scores
+        local = part.likelihood.score_sums(x, basis, codes)
         labels, sums = _merged([labels, ids], [sums, local])
     if team.size > 1:
         labels, sums = _merged(*zip(*gathered(team, [list(map(str, labels)), sums])))
@@ -42,25 +34,9 @@ def by_cluster(parts: Iterable[Any], cluster: Any, x: Array, basis: Array, team:
     return sums
 
 
-def _counted(
-    likelihood: Likelihood, x: Array, basis: Array
-) -> Iterator[tuple[slice, Array, Array]]:
-    for rows, scores in likelihood.scores(x, basis):
-        weights = np.ones(len(scores)) if likelihood.weights is None else likelihood.weights[rows]
-        yield (
-            rows,
-            scores if weights.all() else np.where(weights[:, None] > 0, scores, 0.0),
-            weights,
-        )
-
-
-def _indicator(codes: Array, weights: Array) -> Any:
-    return sparse.csc_array((weights, codes, np.arange(len(codes) + 1)))
-
-
 def _merged(labels: Any, sums: Any) -> tuple[Any, Array]:
     codes, distinct = pd.factorize(np.concatenate([np.asarray(part, object) for part in labels]))
-    return distinct, _indicator(codes, np.ones(len(codes))) @ np.vstack(sums)
+    return distinct, summed_by(codes, np.vstack(sums))
 
 
 def cluster_codes(ids: Any, weights: Array | None) -> tuple[Array, Array]:

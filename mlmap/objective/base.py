@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 from scipy.linalg import lapack
 
 type Array = np.ndarray[Any, Any]
@@ -124,6 +125,24 @@ class Likelihood(Objective):
     @abstractmethod
     def as_function(self) -> Any:
         """Return the same likelihood as a `FunctionLikelihood`, which JAX can trace whole."""
+
+    def score_products(self, x: Array, basis: Array, weights: Array) -> Array:
+        """Return the sum of the outer products of the rows' `scores`, with these `weights`."""
+        sums = np.zeros((basis.shape[1],) * 2)
+        for rows, scores in self.scores(x, basis):
+            scaled = times_weights(scores, np.sqrt(weights[rows, None]))
+            sums += scaled.T @ scaled
+        return sums
+
+    def score_sums(self, x: Array, basis: Array, codes: Array) -> Array:
+        """Return the weighted sum of the `scores` of the rows that have each code, one a line."""
+        sums = np.zeros((codes.max() + 1, basis.shape[1]))
+        for rows, scores in self.scores(x, basis):
+            if self.weights is not None:
+                scores = times_weights(scores, self.weights[rows, None])
+            present, places = np.unique(codes[rows], return_inverse=True)
+            sums[present] += summed_by(places, scores)
+        return sums
 
     def take(self, rows: slice | Array) -> Likelihood:
         """Return the likelihood of some of the rows, if they are independent."""
@@ -304,6 +323,20 @@ class Quadratic(Objective):
 def is_even(weights: Array) -> bool:
     """Whether `weights` is one number above zero, broadcast to all rows: then none need be read."""
     return weights.strides == (0,) and bool(weights[:1].any())
+
+
+def times_weights(values: Array, weights: Array) -> Array:
+    """Return the product, in which what has no weight is 0 even if it is NaN."""
+    with np.errstate(all="ignore"):
+        weighted = values * weights
+        return weighted if math.isfinite(weighted.sum()) else np.where(weights > 0, weighted, 0.0)
+
+
+def summed_by(codes: Array, matrix: Array, weights: Any = None, count: int = 0) -> Array:
+    """Return the sum of the rows of `matrix` that have each code, of which there are `count`."""
+    weights = np.ones(len(codes)) if weights is None else weights
+    shape = (count or codes.max() + 1, len(codes))
+    return sparse.csc_array((weights, codes, np.arange(len(codes) + 1)), shape) @ matrix
 
 
 def total(parts: Sequence[Any]) -> Any:

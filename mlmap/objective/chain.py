@@ -12,7 +12,7 @@ import numpy as np
 from mlmap.objective.base import Array, total
 from mlmap.objective.design import Design
 from mlmap.objective.kernel import RowDensity
-from mlmap.objective.pieces import Ones, Rows
+from mlmap.objective.pieces import Codes, Ones, Rows
 from mlmap.objective.workers import row_slices
 
 _AT_ONCE = 2**20  # moves of a slot in a row, which bounds the memory of a product
@@ -99,6 +99,12 @@ class Chain:
             gradients[:, part] = products.reshape(len(slopes), -1)
         return gradients
 
+    def by_group(self, slopes: Array, codes: Array, count: int) -> Array:
+        """Return the gradient of the rows that have each of `count` codes, one a line."""
+        groups = Design([Codes(codes, count)], self.n_rows)
+        designs = [d for group in self.groups for d in [group.design.centred()] * group.count]
+        return np.hstack([groups.cross(design, slope) for design, slope in zip(designs, slopes)])
+
     def hessian(self, bends: Array) -> Array:
         if self.density.n_slots == 1:
             design = self.groups[0].design
@@ -132,9 +138,9 @@ class Chain:
         return self.backward(slopes)
 
     def diagonal(self, bends: Array) -> Array:
-        designs = [group.design for group in self.groups for _ in range(group.count)]
-        own = [bend for (i, j), bend in zip(self.density.pairs, bends) if i == j]
-        return np.concatenate([design.squares(bend) for design, bend in zip(designs, own)])
+        own = bends[[i == j for i, j in self.density.pairs]]
+        pairs = zip(self.groups, self.slots)
+        return np.concatenate([group.design.squares(own[slots]).ravel() for group, slots in pairs])
 
     def block(self, bends: Array, index: Array) -> Array:
         """Return part of the Hessian, reading only the columns that `index` touches."""

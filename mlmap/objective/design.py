@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from mlmap.objective.base import Array, total
+from mlmap.objective.base import Array, summed_by, total
 from mlmap.objective.pieces import Codes, Dense, Ones, Piece, Rows, Sparse
 from mlmap.objective.workers import map_blocks, row_slices
 
@@ -47,11 +47,13 @@ def _cross(a: Piece, b: Piece, weights: Array) -> Array:
         large = a.width >= _NARROW and a.width**2 * a.n_rows > 2**19
         if a is b and large and (gram := Design([a], a.n_rows).symmetric(weights)) is not None:
             return gram
+        if isinstance(b, Codes) and a.width > (8 if a.by_column else 2) and a.n_rows > 1000:
+            return summed_by(b.codes, a.source, b.scaled(weights), b.width + 1)[:-1].T
         narrower = isinstance(b, Dense) and b.width < a.width
         return _cross(b, a, weights).T if narrower else b.rmatvec(a.source.T * weights)
     if isinstance(a, Codes) and isinstance(b, Codes):
         if a is b:
-            return np.diag(a.squares(weights))
+            return np.diag(a.squares(weights[None])[0])
         shape = (a.width + 1, b.width + 1)
         cells = np.bincount(
             a.codes * shape[1] + b.codes, a.scaled(b.scaled(weights)), np.prod(shape)
@@ -150,7 +152,7 @@ class Design:
         return product
 
     def squares(self, weights: Array) -> Array:
-        return np.concatenate([[], *(piece.squares(weights) for piece in self.pieces)])
+        return np.hstack([weights[:, :0], *(piece.squares(weights) for piece in self.pieces)])
 
     def toarray(self) -> Array:
         array = np.empty((self.n_rows, self.width), order="F")

@@ -3,7 +3,6 @@
 JAX differentiates the density in its few slots, and a `Chain` carries that to the coefficients.
 """
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 
 from mlmap.objective.base import (
     Array,
@@ -21,6 +21,7 @@ from mlmap.objective.base import (
     Quadratic,
     Sum,
     add_points,
+    times_weights,
     total,
 )
 from mlmap.objective.chain import Chain, Predictor
@@ -43,6 +44,7 @@ _BLOCK_CELLS = 2**21  # 16 MB, which stays in cache between the two products of 
 _UNCACHED_CELLS = 2**24  # for rows so wide that no block would, and fewer blocks are quicker
 _BLOCK_ROWS = 2**16
 _MANY, _LONG = 2**14, 300_000  # rows
+_CANCELLING = 1e6  # terms may be this many times their sum, which then has ten digits left
 _FOCUS = 2000  # rows, at least, that are followed across a kink
 
 
@@ -94,11 +96,7 @@ class LinearLikelihood(Likelihood):
         return self.density(order, [*lines, *self.columns], shared, self.n_rows)
 
     def _weighted(self, rows: Array) -> Array:
-        if self.weights is None:
-            return rows
-        weighted = rows * self.weights
-        is_clean = math.isfinite(weighted.sum())  # or else 0 × NaN may be among them
-        return weighted if is_clean else np.where(self.weights > 0, weighted, 0.0)
+        return rows if self.weights is None else times_weights(rows, self.weights)
 
     def _evaluate(self, x: Array, order: int, with_hessian: bool) -> Point:
         chain, slots = self.chain.loaded(), self.density.n_slots
@@ -193,6 +191,46 @@ class LinearLikelihood(Likelihood):
             return total([move * slope for move, slope in zip(chain.moves(basis.T), slopes)]).T
 
         return zip(self._slices, stream_blocks(of, self.blocks))
+
+    def _slopes(self, x: Array) -> Array:
+        return self._rows(x, self._first_order)[1 : 1 + self.density.n_slots]
+
+    def hessian_along(self, basis: Array, bends: Callable[[Any, slice], Array]) -> Array | None:
+        """Return ``basisᵀ H basis``, where ``bends(block, rows)`` make H, by the designs' structure.
+
+        None means that each row had better be taken along `basis` first: there are few directions,
+        or the columns are so nearly collinear that H would lose digits.
+        """
+        if 2 * basis.shape[1] < self.size:
+            return None
+        work = list(zip(self.blocks, self._slices))
+        hessian = fold_blocks(lambda item: item[0].chain.hessian(bends(*item)), work, np.add)
+        along = basis.T @ hessian @ basis
+        kept = hessian.diagonal() @ basis**2 <= _CANCELLING * along.diagonal()
+        return along if kept.all() else None
+
+    def score_products(self, x: Array, basis: Array, weights: Array) -> Array:
+        def bends(block: LinearLikelihood, rows: slice) -> Array:
+            slopes = block._slopes(x)
+            products = np.array([slopes[i] * slopes[j] for i, j in self.density.pairs])
+            return times_weights(products, weights[rows])
+
+        found = self.hessian_along(basis, bends)
+        return super().score_products(x, basis, weights) if found is None else found
+
+    def score_sums(self, x: Array, basis: Array, codes: Array) -> Array:
+        if 2 * basis.shape[1] < self.size:
+            return super().score_sums(x, basis, codes)
+
+        def of(item: tuple[LinearLikelihood, slice]) -> tuple[Array, Array]:
+            block, (places, present) = item[0], pd.factorize(codes[item[1]])
+            sums = block.chain.by_group(block._weighted(block._slopes(x)), places, len(present))
+            return present, sums
+
+        sums = np.zeros((codes.max() + 1, self.size))
+        for present, part in stream_blocks(of, list(zip(self.blocks, self._slices))):
+            sums[present] += part
+        return sums @ basis
 
     def reweighted(self, weights: Array) -> LinearLikelihood:
         return LinearLikelihood(self.density, self.predictors, self.columns, weights)

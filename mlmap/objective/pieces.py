@@ -14,10 +14,11 @@ from scipy import sparse
 
 from mlmap.objective.base import Array
 from mlmap.objective.devices import rows_of
-from mlmap.objective.workers import WORTH_THREADS, even_slices, map_blocks
+from mlmap.objective.workers import WORTH_THREADS, even_slices, map_blocks, row_slices
 
 Rows = slice | Array
 _NARROW = 256  # columns
+_CACHED = 2**17  # cells
 _UNLOCKED = 500  # cells of a result, past which NumPy releases the interpreter's lock
 
 
@@ -54,14 +55,13 @@ class Piece(ABC):
         """Return the piece in a form that is quick to use several times."""
         return self
 
+    @abstractmethod
     def select(self, columns: Array) -> Piece:
-        matrix = self.matrix()[:, columns]
-        return Sparse(matrix) if sparse.issparse(matrix) else Dense(matrix)
+        """Return these columns."""
 
+    @abstractmethod
     def squares(self, weights: Array) -> Array:
-        """Return the diagonal of the weighted Gram matrix."""
-        matrix = self.matrix()
-        return weights @ (matrix * matrix)
+        """Return `rmatvec` of the squared entries: the diagonals of weighted Gram matrices."""
 
 
 class Ones(Piece):
@@ -80,6 +80,12 @@ class Ones(Piece):
 
     def rmatvec(self, residuals: Array) -> Array:
         return residuals.sum(-1, keepdims=True)
+
+    def squares(self, weights: Array) -> Array:
+        return self.rmatvec(weights)
+
+    def select(self, columns: Array) -> Piece:
+        return self
 
     def matrix(self) -> Array:
         return np.ones((self.n_rows, 1))
@@ -152,6 +158,12 @@ class Dense(Piece):
         if self.shift is not None:
             product -= residuals.sum(-1, keepdims=True) * self.shift
         return product
+
+    def squares(self, weights: Array) -> Array:
+        sums = np.zeros((len(weights), self.width))
+        for rows in row_slices(self.n_rows, max(_CACHED // self.width, 256 * self.by_column, 1)):
+            sums += weights[:, rows] @ np.square(self.take(rows).matrix())
+        return sums
 
     def write(self, rows: slice, factor: Array | None, out: Array) -> None:
         """Write these rows, each times any `factor`, to `out`."""
@@ -240,7 +252,12 @@ class Codes(Piece):
         return np.array(sums)[:, :-1]
 
     def squares(self, weights: Array) -> Array:
-        return self.rmatvec(self.scaled(weights)[None])[0]
+        return self.rmatvec(self.scaled(weights))
+
+    def select(self, columns: Array) -> Piece:
+        renumbered = np.full(self.width + 1, len(columns))
+        renumbered[columns] = np.arange(len(columns))
+        return Codes(renumbered[self.codes], len(columns), self.values)
 
     def operands(self) -> list[Any]:
         return [self.codes, self.values]
@@ -277,11 +294,15 @@ class Sparse(Piece):
         return self.source.T
 
     def squares(self, weights: Array) -> Array:
-        return self._squared @ weights
+        return (self._squared @ weights.T).T
 
     @cached_property
     def _squared(self) -> Any:
-        return self.source.power(2).T
+        # SciPy would first sort the user's own arrays in place.
+        return (self.source if self.source.has_canonical_format else self.source.copy()).power(2).T
+
+    def select(self, columns: Array) -> Piece:
+        return Sparse(self.source[:, columns])
 
     def matrix(self) -> Any:
         return self.source

@@ -80,7 +80,7 @@ class ProductObjective(Objective):
             return fold_blocks(one, self.shares, np.add)
 
         def diagonal() -> Array:  # rough: as if each product had a curvature of one
-            squares = sum(s.design.squares(np.ones(s.design.n_rows)) for s in self.shares)
+            squares = sum(s.design.squares(np.ones((1, s.design.n_rows)))[0] for s in self.shares)
             return np.append(np.repeat(squares, self.count), np.ones(self.size - self.n_weights))
 
         return Curvature(times, diagonal, lambda i: times(unit_columns(self.size, i))[i])

@@ -16,7 +16,7 @@ from mlmap.objective.design import Design
 from mlmap.objective.kernel import RowDensity
 from mlmap.objective.linear import LinearLikelihood
 from mlmap.objective.parameters import Layout
-from mlmap.objective.pieces import Dense, Sparse
+from mlmap.objective.pieces import Codes
 from mlmap.priors.densities import Jeffreys, Laplace, Prior
 from mlmap.solvers.proximal import Lasso
 
@@ -88,11 +88,11 @@ def with_priors(problem: Problem, assignment: Assignment) -> Problem:
             raise ValueError(
                 f"{prior} needs one setting, or one for each of {len(entries)}: {names}."
             ) from None
-        matrix, origin = layout.lines
+        origin = layout.lines[1]
         wanted = ~flat & ~layout.held[entries]
         plain = wanted & np.isinf(layout.bounds[:, entries]).all(0) & np.isfinite(origin[entries])
         sharp = plain & (l1 > 0)
-        coordinates = matrix.indices[matrix.indptr[entries[sharp]]]
+        coordinates = _coordinates(layout, entries[sharp])
         strength[coordinates], centre[coordinates] = l1[sharp], loc[sharp]
         if isinstance(prior, Laplace):  # its smooth part is only a constant
             constant += float(np.log(2 / l1[sharp]).sum())
@@ -105,11 +105,17 @@ def with_priors(problem: Problem, assignment: Assignment) -> Problem:
     return replace(problem, priors=terms, lasso=lasso)
 
 
+def _coordinates(layout: Layout, entries: Array) -> Array:
+    """Return the places in the free vector of plain values, which under a prior are not mixed."""
+    matrix = layout.lines[0]
+    assert (matrix.indptr[entries + 1] - matrix.indptr[entries] == 1).all()
+    return matrix.indices[matrix.indptr[entries]].astype(int)
+
+
 def _on_plain(layout: Layout, smooth: Callable[..., Any], parts: list[list[Array]]) -> Any:
     entries, *settings = map(np.concatenate, zip(*parts))
-    matrix, origin = layout.lines
-    piece = Dense(matrix[entries].toarray()) if layout.size <= 100 else Sparse(matrix[entries])
-    predictor = Predictor(Design([piece], piece.n_rows), 1, origin[entries])
+    piece = Codes(_coordinates(layout, entries), layout.size)
+    predictor = Predictor(Design([piece], piece.n_rows))
     return LinearLikelihood(_density(smooth, len(settings)), [predictor], settings)
 
 

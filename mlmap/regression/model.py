@@ -141,10 +141,9 @@ class Model:
 
     def _basis(self, name: str) -> Basis:
         prior = self.keywords.prior
-        # A sharp prior on an intercept needs it to be a coordinate of its own.
-        centre = not (
-            isinstance(prior, Mapping) and any(str(key).endswith(INTERCEPT) for key in prior)
-        )
+        # A prior on an intercept needs it to be a coordinate of its own.
+        keys = map(str, prior) if isinstance(prior, Mapping) else ()
+        centre = not any(key == "coef" or key.endswith(INTERCEPT) for key in keys)
         return conditioned(self.built[name], self._held(name), centre, prior is None, self.reusable)
 
     def _linear_leaf(self, names: list[str]) -> LinearLeaf:
@@ -300,7 +299,7 @@ class Model:
         if self.options.solver is not None:  # first-order steps need columns of one size
             n = self.sample.table.n_rows
             sizes = [
-                np.tile(d.squares(np.full(n, 1 / n)), count)
+                np.tile(d.squares(np.full((1, n), 1 / n))[0], count)
                 for d, count, _ in map(self.predictor, self.built)
             ]
             scale = np.sqrt(

@@ -66,9 +66,16 @@ class SolvedRegression(Solved):
         basis = self.observed
 
         def information(part: Model) -> Array:
-            sums, weights = np.zeros((basis.shape[1],) * 2), part.sample.weights
-            for rows, (i, j), bend, a, b in self._pairs(*informed(part), basis):
-                product = _summed(a, bend if weights is None else bend * weights[rows], b)
+            (fitted, bends), weights = informed(part), part.sample.weights
+            bends = bends if weights is None else bends * weights
+            if fitted.curve is None:
+                natural = self.layout.push(self.x, basis)[fitted.places]
+                found = fitted.linear.hessian_along(natural, lambda _, rows: bends[:, rows])
+                if found is not None:
+                    return found
+            sums = np.zeros((basis.shape[1],) * 2)
+            for _, (i, j), bend, a, b in self._pairs(fitted, bends, basis):
+                product = _summed(a, bend, b)
                 sums += product if i == j else product + product.T
             return sums
 

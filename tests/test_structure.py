@@ -1,0 +1,80 @@
+"""Sums that go by a design's structure equal those of its dense matrix."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
+
+import mlmap
+from mlmap.objective.base import Likelihood
+from mlmap.objective.design import Design
+from mlmap.objective.pieces import Codes, Dense, Ones, Sparse
+
+
+@given(st.sampled_from([7, 3000]), st.sampled_from([1, 5, 60]), st.sampled_from("CF"))
+def test_mixed_pieces_multiply_as_their_matrix(n, width, order):
+    random = np.random.default_rng(n + width)
+    pieces = [
+        Ones(n),
+        Dense(np.array(random.normal(size=(n, width)), order=order), random.normal(size=width)),
+        Codes(random.integers(7, size=n), 6, random.normal(size=n)),
+        Sparse(sparse.random_array((n, 4), density=0.1, rng=random)),
+    ]
+    design, weights = Design(pieces, n), random.normal(size=(3, n))
+    matrix, chosen = design.toarray(), np.flatnonzero(random.random(design.width) < 0.6)
+    assert_allclose(design.squares(weights), weights @ matrix**2, atol=1e-9)
+    assert_allclose(design.cross(design, weights[0]), matrix.T * weights[0] @ matrix, atol=1e-9)
+    assert_array_equal(design.select(chosen).toarray(), matrix[:, chosen])
+
+
+@pytest.fixture
+def panel(random):
+    n = 70_000  # more than one block
+    data = pd.DataFrame({"g": random.integers(12, size=n), "x": random.normal(size=n)})
+    return data.assign(
+        y=random.negative_binomial(2, 2 / (2 + np.exp(data.x / 3 + data.g / 9))),
+        firm=random.integers(5000, size=n),
+    )
+
+
+@pytest.mark.parametrize("gap", [1.0, 1e-4], ids=["apart", "nearly collinear"])
+def test_robust_errors_with_a_factor_are_those_of_statsmodels(panel, gap, random):
+    panel["z"] = panel.x + gap * random.normal(size=len(panel))
+    fit = mlmap.regress("y ~ C(g) + x + z", panel, "poisson")
+    # In these columns the peer loses no digits, and the last error is only scaled.
+    peer = sm.Poisson.from_formula(f"y ~ C(g) + x + I((z - x) / {gap})", panel)
+    clusters = {"cov_type": "cluster", "cov_kwds": {"groups": panel.firm, "use_correction": False}}
+    for ours, theirs, factor in [
+        ({"kind": "expected"}, {}, 1),
+        ({"kind": "HC0"}, {"cov_type": "HC0"}, 1),
+        ({"cluster": "firm"}, clusters, (5000 / 4999) ** 0.5),
+    ]:
+        errors, expected = fit.stderr(**ours)["coef"], peer.fit(disp=False, **theirs).bse * factor
+        assert_allclose(errors[:-2], expected[:-2], rtol=1e-6)
+        assert_allclose(errors[-1] * gap, expected.iloc[-1], rtol=1e-6)
+
+
+@pytest.mark.parametrize("family", ["negative_binomial", "multinomial"])
+def test_sums_of_scores_equal_those_taken_row_by_row(panel, family, random):
+    panel["y"] = panel.y.clip(upper=2 if family == "multinomial" else None)
+    solved = mlmap.regress("y ~ C(g) * x", panel, family)._solved
+    weights = random.integers(3, size=len(panel)).astype(float)
+    rows, at = solved.problem.likelihood.reweighted(weights), (solved.x, solved.observed)
+    for name, last in [("score_products", weights), ("score_sums", panel.firm.to_numpy())]:
+        expected = getattr(Likelihood, name)(rows, *at, last)
+        assert_allclose(getattr(rows, name)(*at, last), expected, atol=1e-11)
+
+
+@pytest.mark.parametrize("prior", [mlmap.priors.Normal, mlmap.priors.Laplace])
+def test_a_sparse_matrix_in_no_order_is_left_as_it_is(prior, random):
+    n, width = 3000, 700
+    parts = random.random(10 * n), random.integers(width, size=10 * n), 10 * np.arange(n + 1)
+    X, y = sparse.csr_array(parts, (n, width), copy=True), random.normal(size=n)
+    fit, dense = (mlmap.regress(A, y, prior=prior(scale=0.3)) for A in (X, X.toarray()))
+    assert_allclose(fit.coef, dense.coef, atol=1e-6)
+    for now, before in zip((X.data, X.indices, X.indptr), parts):
+        assert_array_equal(now, before)
