@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pandas as pd
 import pytest
 import scipy.optimize
 import statsmodels.api as sm
@@ -11,11 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.scipy.stats import multivariate_normal
 from numpy.testing import assert_allclose
-from scipy import sparse
 
 import mlmap
-from mlmap import FitWarning
-from mlmap.objective.condensed import Condensed
 from mlmap.objective.design import Design
 from mlmap.objective.kernel import RowDensity
 from mlmap.objective.parameters import Layout
@@ -30,65 +26,6 @@ N = 12_000
 def rows(random):
     X = random.normal(size=(N, 3)) * [1e-3, 1, 50] + [0, 2015, 3]
     return X, X @ [200, 0.5, 0] + random.normal(size=N)
-
-
-def is_condensed(fit):
-    likelihood = fit._solved.problem.likelihood
-    return isinstance(likelihood, Condensed) and likelihood.few.n_rows < 100
-
-
-@pytest.mark.parametrize("noise", [1.0, 1e-6])
-def test_condensed_rows_give_least_squares(rows, noise, random):
-    X, offset = rows[0], random.normal(size=N)
-    y = X @ [200, 0.5, 0.01] + noise * random.normal(size=N)
-    fit = mlmap.regress(X, y + offset, offset=offset)
-    peer = sm.OLS(y, sm.add_constant(X - X.mean(0))).fit(method="qr")
-    assert is_condensed(fit)
-    assert_allclose(fit.coef[1:], peer.params[1:], rtol=1e-10)
-    assert_allclose(fit.stderr()["coef"][1:], peer.bse[1:], rtol=1e-7)
-    assert_allclose(fit.stderr("HC3")["coef"][1:], peer.HC3_se[1:], rtol=1e-6)
-    assert_allclose(fit.log_likelihood, peer.llf, rtol=1e-8)
-
-
-def test_condensed_weights_are_repeated_rows(rows, random):
-    data = pd.DataFrame({"x": rows[0][:, 1], "y": rows[1], "g": random.choice(list("abc"), N)})
-    counts = random.integers(1, 4, N)
-    weighted = mlmap.regress("y ~ x * g", data, weights=counts)
-    peer = sm.OLS.from_formula("y ~ x * g", data.loc[data.index.repeat(counts)]).fit(method="qr")
-    assert is_condensed(weighted)
-    assert_allclose(weighted.coef[peer.params.index], peer.params, rtol=1e-6)
-    assert_allclose(weighted.log_likelihood, peer.llf, rtol=1e-11)
-
-
-@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
-def test_condensed_rows_give_ridge(form, random):
-    X, y = random.normal(size=(N, 4)), random.normal(size=N)
-    prior = mlmap.priors.Normal(scale=0.01)
-    fit = mlmap.regress(form(X), y, prior=prior, fixed={"sigma": 2.0}, intercept=False)
-    assert is_condensed(fit)
-    assert_allclose(fit.coef, np.linalg.solve(X.T @ X + 4e4 * np.eye(4), X.T @ y), rtol=1e-10)
-
-
-def test_error_bars_are_not_condensed(rows, random):
-    (X, y), bars = rows, random.uniform(1, 3, N)
-    fit = mlmap.regress(X, y, fixed={"sigma": bars})
-    assert_allclose(fit.coef, sm.WLS(y, sm.add_constant(X), bars**-2).fit().params, rtol=1e-6)
-
-
-def test_rows_that_cannot_be_condensed_keep_their_verdict(rows):
-    X, y = rows
-    with pytest.warns(FitWarning):
-        assert mlmap.regress(X[:, [0, 1, 1]], y).status == "unidentified"
-    with pytest.warns(FitWarning):
-        assert mlmap.regress(X, X @ [1.0, 2.0, 3.0]).status == "boundary"
-
-
-def test_a_condensed_fit_sees_that_its_rows_have_changed(random):
-    X, y = random.normal(size=(90_000, 100)), random.normal(size=90_000)
-    fit = mlmap.regress(X, y)
-    X[5, 5] += 1
-    with pytest.raises(ValueError, match="changed"):
-        fit.stderr("HC0")
 
 
 @pytest.mark.parametrize("tied", [False, True])

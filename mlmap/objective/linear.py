@@ -196,7 +196,7 @@ class LinearLikelihood(Likelihood):
         return self._rows(x, self._first_order)[1 : 1 + self.density.n_slots]
 
     def hessian_along(self, basis: Array, bends: Callable[[Any, slice], Array]) -> Array | None:
-        """Return ``basisᵀ H basis``, where ``bends(block, rows)`` make H, by the designs' structure.
+        """Return ``basisᵀ H basis`` for the H that ``bends(block, rows)`` make.
 
         None means that each row had better be taken along `basis` first: there are few directions,
         or the columns are so nearly collinear that H would lose digits.
@@ -222,7 +222,7 @@ class LinearLikelihood(Likelihood):
         if 2 * basis.shape[1] < self.size:
             return super().score_sums(x, basis, codes)
 
-        def of(item: tuple[LinearLikelihood, slice]) -> tuple[Array, Array]:
+        def of(item: tuple[LinearLikelihood, slice]) -> tuple[Any, Array]:
             block, (places, present) = item[0], pd.factorize(codes[item[1]])
             sums = block.chain.by_group(block._weighted(block._slopes(x)), places, len(present))
             return present, sums

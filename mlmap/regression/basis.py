@@ -10,15 +10,15 @@ import numpy as np
 import scipy.linalg
 from scipy import sparse
 
-from mlmap.objective.base import Array
+from mlmap.objective.base import Array, scaled_cholesky
 from mlmap.objective.design import Design
 from mlmap.objective.devices import is_resident, rows_of
 from mlmap.objective.pieces import Dense
 from mlmap.regression.recipes import Built
-from mlmap.solvers.local import whiten
 from mlmap.solvers.strategy import WIDE
 
 COMPACT = 2**22  # cells, up to which one centred copy is quicker than a design's structure
+SPARSE_FROM = 150  # columns, from which the matrix of a basis is quicker as a sparse one
 _FAR = 1e4  # standard deviations from zero, past which a column is centred before each product
 
 
@@ -51,12 +51,13 @@ def _without_held(built: Built, origin: Array, free: Array) -> tuple[Design, Arr
 
 
 def conditioned(
-    built: Built, held: dict[int, float], centre: bool, rotate: bool, reusable: bool
+    built: Built, held: dict[int, float], centre: bool, rotate: bool, reusable: bool, often: bool
 ) -> Basis:
     """Return a basis for the coefficients that are not `held`.
 
     `centre` lets the intercept absorb the columns' means, and `rotate` lets columns be mixed. A
-    `reusable` basis keeps the design's structure, so that it can be put on other rows.
+    `reusable` basis keeps the design's structure, so that it can be put on other rows. One whose
+    rows are read `often` is worth a compact copy.
     """
     origin, free = np.zeros(len(built.names)), np.ones(len(built.order), bool)
     if held:
@@ -68,9 +69,12 @@ def conditioned(
         for piece, part in zip(pieces, design.parts):
             shift[part] = getattr(piece, "shift", 0.0)
         design = Design(pieces, design.n_rows)
-    size, columns = len(origin), np.arange(design.width)
-    if design.width > WIDE:
-        moved = np.flatnonzero(shift)
+    size, rotation = len(origin), None
+    if not reusable and _is_compact(design):
+        design = Design([Dense(design.toarray())], design.n_rows) if often else design
+        rotation = _rotation(design) if rotate else None
+    if rotation is None and design.width > SPARSE_FROM:
+        moved, columns = np.flatnonzero(shift), np.arange(design.width)
         places = (np.concatenate([owners, 0 * moved]), np.concatenate([columns, moved]))
         matrix = sparse.csr_array(
             (np.concatenate([np.ones(len(owners)), -shift[moved]]), places), (size, len(owners))
@@ -78,24 +82,21 @@ def conditioned(
         return Basis(design, matrix, origin, owners, offset)
     mixing = np.eye(design.width)
     mixing[:1] -= shift
-    small = 0 < design.n_rows * design.width <= COMPACT
-    small = small and not any(
-        is_resident(getattr(piece, "source", None)) for piece in design.pieces
-    )
-    if (
-        small
-        and not reusable
-        and design.width - design.dense_width <= (64 if design.n_rows < 5000 else 8)
-    ):
-        array = design.toarray()
-        rotation = _rotation(array) if rotate else None
-        if rotation is not None:
-            mixing = mixing @ rotation
-            array = _accurate_product(raw.toarray(), mixing)
-        design = Design([Dense(array)], design.n_rows)
+    if rotation is not None:
+        mixing = mixing @ rotation
+        design = Design([Dense(_accurate_product(raw.toarray(), mixing))], design.n_rows)
     matrix = np.zeros((size, design.width))
     matrix[owners] = mixing
     return Basis(design, matrix, origin, owners, offset)
+
+
+def _is_compact(design: Design) -> bool:
+    """Whether a dense copy on the host would be small, and waste little on zeros."""
+    return (
+        0 < design.n_rows * design.width <= COMPACT
+        and design.width <= min(design.dense_width + (64 if design.n_rows < 5000 else 8), WIDE)
+        and not any(is_resident(getattr(piece, "source", None)) for piece in design.pieces)
+    )
 
 
 def _centred(piece: Dense) -> Dense:
@@ -106,17 +107,14 @@ def _centred(piece: Dense) -> Dense:
     return Dense(piece.source, shift, bool((abs(shift) > _FAR * abs(deviations).max(0)).any()))
 
 
-def _rotation(array: Array) -> Array | None:
+def _rotation(design: Design) -> Array | None:
     """Return what makes the columns orthonormal, if they are nearly but not quite collinear."""
-    spread = array[:: len(array) // (100 * array.shape[1]) + 1]
-    if whiten(spread.T @ spread, 1e-5) is not None:
-        return None
-    gram = array.T @ array
-    if (
-        array.shape[0] < array.shape[1]
-        or whiten(gram, 1e-5) is not None
-        or not gram.diagonal().all()
-    ):
+    stride = design.n_rows // (5 * design.width + 500)
+    for rows in [design.take(slice(0, None, stride)), design] if stride > 2 else [design]:
+        array = rows.only.matrix() if isinstance(rows.only, Dense) else rows.toarray()
+        if scaled_cholesky(gram := array.T @ array, 1e-5) is not None:
+            return None
+    if design.n_rows < design.width or not gram.diagonal().all():
         return None
     scale = np.sqrt(gram.diagonal())
     triangle = np.linalg.qr(array / scale, "r")

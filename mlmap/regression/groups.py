@@ -11,10 +11,12 @@ from mlmap import batching
 from mlmap.families.supports import SUPPORTS
 from mlmap.inference.batch import Batch, Stack
 from mlmap.inference.problem import Options
-from mlmap.objective.base import Array
+from mlmap.objective.base import Array, Likelihood
 from mlmap.objective.data import as_column, is_frame, is_numeric, require_same_index
 from mlmap.objective.derivatives import Block
 from mlmap.priors.terms import depends_on_rows, with_priors
+from mlmap.regression import starts
+from mlmap.regression.condensing import condensed
 from mlmap.regression.model import Model
 from mlmap.regression.result import RegressionFit
 from mlmap.regression.sources import Source, Subset
@@ -164,7 +166,7 @@ class _Groups:
             traced = program.part(size)
             if traced is not None:
                 block = Block(traced.constants, program.select(program.arrays, index), weights)
-                start = np.array([model.start_for(y[part], part) for part in rows])
+                start = model.starts_for((y[part], part) for part in rows)
                 yield self.valid[chosen], Members(traced.graph, block, program.by_row, start)
 
 
@@ -231,15 +233,33 @@ class _Columns:
             for i in self.complete
             if is_numeric(self.responses[i]) and support.holds(self.responses[i][kept]).all()
         ]
-        program = model.likelihood.as_function().program
-        if usable:
-            Y = np.array([self.responses[i][kept] for i in usable], float)
-            place = len(program.arrays) - len(sample.columns)  # the response is the first column
-            arrays = [Y if k == place else array for k, array in enumerate(program.arrays)]
-            weights = np.broadcast_to(1.0 if sample.weights is None else sample.weights, Y.shape)
-            start = np.array([model.start_for(y, slice(None)) for y in Y])
-            block = Block(program.whole.constants, arrays, weights)
-            yield (
-                np.array(usable),
-                Members(program.whole.graph, block, [array is Y for array in arrays], start),
-            )
+        if not usable:
+            return
+        Y = np.array([self.responses[i][kept] for i in usable], float)
+        rows, Y, start, batched = _shortened(model, Y)
+        program = rows.as_function().program
+        place = len(program.arrays) - len(sample.columns)  # the response is the first column
+        arrays = [Y if k == place else array for k, array in enumerate(program.arrays)]
+        weights = np.broadcast_to(1.0 if rows.weights is None else rows.weights, Y.shape)
+        block, own = Block(program.whole.constants, arrays, weights), [a is Y for a in arrays]
+        if len(Y):
+            yield np.array(usable)[batched], Members(program.whole.graph, block, own, start)
+
+
+def _shortened(model: Model, Y: Array) -> tuple[Likelihood, Array, Array, Array]:
+    """Return the fewest rows that serve these responses, the responses on them, and their starts.
+
+    The last array says which responses are among them. An exact fit is left to a single fit.
+    """
+    rows: Any = model.likelihood
+    whole = (
+        condensed(rows, None) if model.can_condense and rows.predictors[0].design.width else None
+    )
+    if whole is None or (found := whole.responses(Y)) is None:
+        return rows, Y, model.starts_for((y, slice(None)) for y in Y), np.ones(len(Y), bool)
+    few, coefficients, sigma = found
+    noisy = ~starts.is_exact(sigma, Y)
+    if model.keywords.prior is not None:
+        return whole.few, few[noisy], model.starts_for((y, slice(None)) for y in Y)[noisy], noisy
+    shared = [np.log(sigma[noisy])] * len(model.observation.shared)
+    return whole.few, few[noisy], np.column_stack([coefficients[noisy], *shared]), noisy

@@ -1,8 +1,9 @@
 """Assemble a regression's rows, designs and priors into a problem for the engine."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -14,11 +15,11 @@ from scipy import sparse
 from mlmap.errors import listing
 from mlmap.families.continuous import gaussian
 from mlmap.inference.problem import Options, Problem
+from mlmap.objective import devices
 from mlmap.objective.base import Array, Likelihood, total
 from mlmap.objective.chain import Predictor
 from mlmap.objective.condensed import Condensed
 from mlmap.objective.constraints import Marker
-from mlmap.objective.devices import is_resident
 from mlmap.objective.leaves import Leaf, LinearLeaf, make_leaf
 from mlmap.objective.linear import LinearLikelihood
 from mlmap.objective.parameters import Layout
@@ -29,7 +30,8 @@ from mlmap.priors import Jeffreys
 from mlmap.priors.terms import Assignment, assign
 from mlmap.reading import described, on_device
 from mlmap.regression import starts
-from mlmap.regression.basis import COMPACT, Basis, conditioned
+from mlmap.regression.basis import COMPACT, SPARSE_FROM, Basis, conditioned
+from mlmap.regression.condensing import WORTH_CONDENSING, can_condense, condensed
 from mlmap.regression.fitted import Fitted
 from mlmap.regression.jeffreys import jeffreys
 from mlmap.regression.observation import Observation
@@ -38,8 +40,6 @@ from mlmap.regression.sample import Sample, offset_of
 from mlmap.regression.specification import Keywords
 from mlmap.regression.table import COPY_CELLS
 from mlmap.solvers.strategy import WIDE
-
-_MANY_ROWS = 10_000
 
 
 class Model:
@@ -57,6 +57,13 @@ class Model:
         self._read(sample)
         self._checksums = self._summed()
         self.labels = {name: self._labels(name) for name in self.built}
+        self.can_condense = can_condense(sample, self.built, keywords, options)
+        self._condenses = (
+            self.can_condense
+            and sample.table.n_rows * self.built[self.spec.family.first].design.width
+            > WORTH_CONDENSING
+            and not reusable
+        )
         self.bases = {name: self._basis(name) for name in self.built}
         self._levels: dict[str, tuple[Array, float]] = {}
         self._check_fixed()
@@ -144,7 +151,8 @@ class Model:
         # A prior on an intercept needs it to be a coordinate of its own.
         keys = map(str, prior) if isinstance(prior, Mapping) else ()
         centre = not any(key == "coef" or key.endswith(INTERCEPT) for key in keys)
-        return conditioned(self.built[name], self._held(name), centre, prior is None, self.reusable)
+        settings = (centre, prior is None, self.reusable, not self._condenses)
+        return conditioned(self.built[name], self._held(name), *settings)
 
     def _linear_leaf(self, names: list[str]) -> LinearLeaf:
         bases = [self.bases[name] for name in names for _ in range(self.observation.size(name))]
@@ -154,7 +162,7 @@ class Model:
         )
         if len(bases) == 1:
             matrix = matrices[0]
-        elif sum(m.shape[1] for m in matrices) > WIDE:
+        elif sum(m.shape[1] for m in matrices) > SPARSE_FROM:
             matrix = sparse.csr_array(sparse.block_diag([sparse.csr_array(m) for m in matrices]))
         else:
             matrix = scipy.linalg.block_diag(*matrices)
@@ -182,21 +190,21 @@ class Model:
             and observation.support == "real"
             and first not in self.spec.family.sizes
         )
-        if not (
-            linear
-            and 0 < design.width <= WIDE
-            and self.keywords.prior is None
-            and self.options.solver is None
-        ):
+        free = linear and self.keywords.prior is None and self.options.solver is None
+        found = self._condensed.least_squares() if free and self._condensed else None
+        if found is not None:
+            coefficients, residuals = found[0], np.array([-found[1], found[1]])
+        elif free and 0 < design.width <= WIDE:
+            coefficients, residuals = starts.least_squares(
+                design, y if offset is None else y - offset
+            )
+        else:
             values = starts.constants(sample, y)
             leaf.start = np.concatenate(
                 [self._level_start(name, values[name]) for name in self.built]
             )
             return {"coef": 0}, [leaf], values
-        coefficients, residuals = starts.least_squares(design, y if offset is None else y - offset)
-        exact = (
-            residuals.std() <= 1e-9 * abs(y[:2000]).max()
-        )  # a start must leave sigma room to fall
+        exact = starts.is_exact(residuals.std(), y)  # a start must leave sigma room to fall
         values = starts.constants(sample, y if exact else residuals)
         others = [self._level_start(name, values[name]) for name in list(self.built)[1:]]
         leaf.start = np.concatenate([coefficients, *others])
@@ -221,17 +229,20 @@ class Model:
             return unit, 0.0 if offset is None else offset.mean()
         return unit, offset.max() + np.log(np.exp(offset - offset.max()).mean())
 
-    def start_for(self, y: Array, rows: Any) -> Array:
-        """Return a start for some of the rows alone, if their response is `y`."""
-        columns = {key: column[rows] for key, column in self.sample.columns.items()} | {"y": y}
-        values = starts.constants(self.sample._replace(columns=columns), y)
-        levels = [self._level_start(name, values[name]) for name in self.built]
-        constraint = self.observation.constraint
-        shared = [
-            np.ravel(constraint(name).free(np.asarray(values[name])))
-            for name in self.observation.shared
-        ]
-        return np.concatenate(levels + shared)
+    def starts_for(self, members: Iterable[tuple[Array, Any]]) -> Array:
+        """Return a start for each member of a batch, given its response and its rows."""
+        found = []
+        for y, rows in members:
+            columns = {key: column[rows] for key, column in self.sample.columns.items()} | {"y": y}
+            found.append(starts.constants(self.sample._replace(columns=columns), y))
+
+        def each(name: str) -> Array:
+            return np.reshape([values[name] for values in found], (len(found), -1))
+
+        observation = self.observation
+        levels = [self._level_start(name, each(name)) for name in self.built]
+        shared = [observation.constraint(name).free(each(name)) for name in observation.shared]
+        return np.hstack([part.reshape(len(found), -1) for part in levels + shared])
 
     def _layout(self) -> Layout:
         tree, leaves, values = self._coefficients()
@@ -284,11 +295,23 @@ class Model:
         predictors = [self.predictor(name) for name in self.built]
         return LinearLikelihood(density, predictors, list(sample.columns.values()), sample.weights)
 
-    def _problem(self) -> Problem:
+    @cached_property
+    def _condensed(self) -> Condensed | None:
+        """The likelihood in condensed form, if it has one and stays on the host."""
+        name = self.spec.family.first
+        if not (self._condenses and self.bases[name].design.width):
+            return None
         linear: Any = self._likelihood()
+        if devices.chosen(self.options.device, linear.arrays) is not None:
+            return None
+        level = linear.columns[0].mean()
+        return condensed(
+            linear, self._level_start(name, level) if self.built[name].intercept else None
+        )
+
+    def _problem(self) -> Problem:
+        linear: Any = self._condensed or self._likelihood()
         self.likelihood, start = on_device(linear, self.options.device), self.layout.start
-        if self.likelihood is linear and self._can_condense(linear):
-            self.likelihood = Condensed(linear, start)
         problem = Problem(
             self.layout,
             self.likelihood,
@@ -315,18 +338,6 @@ class Model:
             )
             if isinstance(self.keywords.prior, Jeffreys)
             else problem
-        )
-
-    def _can_condense(self, linear: LinearLikelihood) -> bool:
-        """Whether the rows are many, and matter only through the squares of their residuals."""
-        observation, width = self.observation, linear.predictors[0].design.width
-        squares = observation.family is gaussian and observation.link == "identity"
-        alike = observation.columns == ("y",) and len(self.built) == 1
-        return (
-            (squares and alike and not self.reusable and self.options.solver is None)
-            and 0 < width <= min(WIDE, linear.n_rows // 4)
-            and linear.n_rows > _MANY_ROWS
-            and all(np.ptp(sigma) == 0 for sigma in linear.columns[1:])
         )
 
     def assignment(self, prior: Any) -> Assignment:
@@ -363,7 +374,7 @@ class Model:
         """Return checksums of a table that the likelihood may have copied, and so cannot watch."""
         table = self.sample.table
         vectors = table.vectors() if COPY_CELLS < table.cells <= 2 * COMPACT else []
-        vectors = [vector for vector in vectors if not is_resident(vector)]
+        vectors = [vector for vector in vectors if not devices.is_resident(vector)]
         return map_blocks(checksum, vectors) if vectors else []
 
     def curve(self) -> Any:

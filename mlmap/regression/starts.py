@@ -91,7 +91,12 @@ def on_link(observation: Observation, name: str, value: Any) -> Array:
     """Return a parameter's value on its link's scale, or 0 where the link cannot take it."""
     with np.errstate(all="ignore"):
         line = LINKS[observation.link_of(name)].forward(np.ravel(value).astype(float))
-    return np.full(observation.size(name), np.where(np.isfinite(line), line, 0.0))
+    return np.full(max(observation.size(name), len(line)), np.where(np.isfinite(line), line, 0.0))
+
+
+def is_exact(sigma: Any, y: Array) -> Any:
+    """Whether residuals of this size are little more than the rounding of the response."""
+    return sigma <= 1e-9 * abs(y[..., :2000]).max(-1)
 
 
 def least_squares(design: Design, target: Array) -> tuple[Array, Array]:

@@ -1,0 +1,49 @@
+"""Decide which regressions are fitted on `Condensed` rows."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from mlmap.families.continuous import gaussian
+from mlmap.inference.problem import Options
+from mlmap.objective.base import Array
+from mlmap.objective.condensed import Condensed
+from mlmap.objective.linear import LinearLikelihood
+from mlmap.priors import Normal
+from mlmap.regression import starts
+from mlmap.regression.recipes import Built
+from mlmap.regression.sample import Sample
+from mlmap.regression.specification import Keywords
+from mlmap.solvers.strategy import WIDE
+
+WORTH_CONDENSING = 2**13  # cells, for one fit
+_WIDEST = 2500  # dense columns, whose cross-products cost as much as a matrix-free search
+_LONG = 100_000  # rows
+
+
+def can_condense(
+    sample: Sample, built: Mapping[str, Built], keywords: Keywords, options: Options
+) -> bool:
+    """Whether rows far outnumber columns, and matter only through their squared residuals."""
+    observation, design = sample.spec.observation, built[sample.spec.family.first].design
+    squares = observation.family is gaussian and observation.link == "identity"
+    alike = observation.columns == ("y",) and len(built) == 1
+    if not (squares and alike and options.solver is None):
+        return False
+    # Sparse columns are cheap to multiply as they are, and a lasso reads only some columns.
+    reads_all = keywords.prior is None or isinstance(keywords.prior, Normal)
+    widest = min(2 * design.dense_width, _WIDEST) if reads_all else 0
+    return design.width <= min(max(WIDE, widest), design.n_rows // 4) and all(
+        np.ptp(sigma) == 0 for sigma in list(sample.columns.values())[1:]
+    )
+
+
+def condensed(rows: LinearLikelihood, level: Array | None) -> Condensed:
+    """Return the rows condensed around a rough fit: the `level` one, or a better if that is cheap.
+
+    Around a poor one, a response with little noise has to be read twice.
+    """
+    (design, _, offset), y = rows.predictors[0], rows.columns[0]
+    if design.n_rows > max(_LONG, 200 * design.width) and design.width <= 2 * design.dense_width:
+        return Condensed(rows, starts.least_squares(design, y if offset is None else y - offset)[0])
+    return Condensed(rows, np.zeros(design.width) if level is None else level)
