@@ -7,11 +7,12 @@ import numpy as np
 
 from mlmap.objective.base import Array, Objective, Point, unit_columns
 from mlmap.randomness import generator
-from mlmap.solvers.conjugate import conjugate_gradients
+from mlmap.solvers.conjugate import Preconditioner, conjugate_gradients
 from mlmap.solvers.local import (
     DEAD,
     EPS,
     MISMATCH,
+    Solution,
     filled,
     is_quadratic,
     probe_lengths,
@@ -101,7 +102,7 @@ def split(
 
 
 def split_wide(
-    objective: Objective, point: Point, origin: Array, unit: float, tolerance: float
+    objective: Objective, solution: Solution, origin: Array, unit: float, tolerance: float
 ) -> Split | bool:
     """Test a wide problem without its dense Hessian: True for a strict minimum, False for none.
 
@@ -109,16 +110,17 @@ def split_wide(
     down, and the solution is ruled by the weakest directions, so it makes a good probe. In
     between, the result has one loose direction, which stands for them all.
     """
+    point, guide = solution.point, solution.preconditioner or Preconditioner()
     curvature = objective.curvature(point.x)
     scale = filled(np.sqrt(abs(curvature.diagonal())), point.x)
     slopes = point.gradient / scale
     newton = conjugate_gradients(
-        curvature, scale, slopes, max(np.linalg.norm(slopes) / 10, 1e-9), 1e6
+        curvature, scale, slopes, max(np.linalg.norm(slopes) / 10, 1e-9), 1e6, guide
     )
     if not 2 * newton.gain <= tolerance**2:
         return False
     move = signs(objective.size) * generator(0).choice([-1.0, 1.0], objective.size)
-    answer = conjugate_gradients(curvature, scale, -move, 0.01)
+    answer = conjugate_gradients(curvature, scale, -move, 0.01, np.inf, guide)
     loose, axes = answer.residual, np.zeros(0, int)
     if answer.solved:
         for length in probe_lengths(abs(slopes).max(), unit):

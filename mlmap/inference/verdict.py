@@ -97,7 +97,7 @@ def judge(
     if not point.finite:
         return Verdict("diverged", axes=np.arange(objective.size))
     if point.hessian is None and objective.size > WIDE:
-        found = geometry.split_wide(objective, point, case.origin, unit, case.tolerance)
+        found = geometry.split_wide(objective, solution, case.origin, unit, case.tolerance)
         if found is True:
             return Verdict("converged")
         if objective.size > _MAX_DIAGNOSIS:

@@ -33,12 +33,24 @@ class Point(NamedTuple):
         return math.isfinite(self.value + self.x.sum() + self.gradient.sum() + curvature)
 
 
+class Guide(NamedTuple):
+    """How to make an approximate inverse of a `Curvature`, and how many products that costs.
+
+    `make` takes the curvature's diagonal, and the part of it that other terms have added. It
+    returns a function of a vector, or None if the curvature is too nearly singular.
+    """
+
+    cost: float
+    make: Callable[[Array, Array], Callable[[Array], Array] | None]
+
+
 class Curvature(NamedTuple):
     """The Hessian at one point as an operator, for problems too wide to form it."""
 
     times: Callable[[Array], Array]  # of a matrix whose columns are directions
     diagonal: Callable[[], Array]  # may be a rough, positive estimate
     block: Callable[[Array], Array]  # the dense rows and columns at these indices
+    guide: Guide | None = None
 
     @classmethod
     def none(cls, size: int) -> Curvature:
@@ -215,10 +227,18 @@ class Sum(Objective):
 
     def curvature(self, x: Array) -> Curvature:
         parts = [term.curvature(x) for term in self.terms]
+        guide = parts[0].guide
+
+        def make(diagonal: Array, added: Array) -> Any:
+            return guide and guide.make(
+                diagonal, total([added, *(p.diagonal() for p in parts[1:])])
+            )
+
         return Curvature(
             lambda directions: total([part.times(directions) for part in parts]),
             lambda: total([part.diagonal() for part in parts]),
             lambda index: total([part.block(index) for part in parts]),
+            guide and guide._replace(make=make),
         )
 
     def restricted(self, x: Array, free: Array) -> Objective:

@@ -28,6 +28,7 @@ from mlmap.objective.chain import Chain, Predictor
 from mlmap.objective.data import Dataset
 from mlmap.objective.function import FunctionLikelihood
 from mlmap.objective.graph import frozen
+from mlmap.objective.guides import guide_of
 from mlmap.objective.kernel import RowDensity
 from mlmap.objective.pieces import Dense, Rows
 from mlmap.objective.program import Program
@@ -136,6 +137,7 @@ class LinearLikelihood(Likelihood):
             lambda along: summed(lambda chain, bends: chain.loaded().times(bends, along.T)).T,
             lambda: summed(Chain.diagonal),
             lambda index: summed(Chain.block, index),
+            guide_of(work),
         )
 
     def glimpse(self) -> Objective | None:

@@ -40,6 +40,7 @@ class Solution(NamedTuple):
     witness: Point | None = None
     collapsed: bool = False  # whether only the rounding of kinks keeps the value from falling on
     passed: Sequence[Point] = ()  # the last few points on the way
+    preconditioner: Any = None  # of a matrix-free search, which the verdict can use again
 
 
 def scales(hessian: Array) -> Array:

@@ -22,10 +22,12 @@ def quasi_newton(
     if the objective, along the last step, curved as the seed said. The last step is ruled by the
     direction that converges slowest, so one that runs away or that the seed misjudged shows here.
     """
-    inverse, slopes = np.eye(whitener.shape[1]), point.gradient @ whitener
+    slopes = point.gradient @ whitener
+    # The inverse Hessian is the identity plus leftᵀ right, which grow by two lines a step.
+    left, right = np.zeros((2, 2 * max_steps, len(slopes)))
     previous, mismatch = np.inf, np.inf
-    for _ in range(max_steps):
-        step = -inverse @ slopes
+    for k in range(0, 2 * max_steps, 2):
+        step = -slopes - right[:k] @ slopes @ left[:k]
         decrement = -float(slopes @ step)
         if decrement * min(1.0, 2 * decrement / previous) < enough and previous < np.inf:
             minimum = Point(point.x + whitener @ step, point.value - decrement / 2, 0 * point.x)
@@ -43,9 +45,9 @@ def quasi_newton(
         bend = change @ step
         if not bend > 0:
             return trial, None
-        mapped = inverse @ change
-        cross = step[:, None] * ((bend + change @ mapped) / (2 * bend**2) * step - mapped / bend)
-        inverse += cross + cross.T
+        mapped = change + right[:k] @ change @ left[:k]
+        left[k] = right[k + 1] = step
+        left[k + 1] = right[k] = (bend + change @ mapped) / (2 * bend**2) * step - mapped / bend
         point, slopes, previous = trial, slopes + change, decrement
         progress.step(point.value)
     return point, None
