@@ -141,3 +141,14 @@ def test_exact_responses_among_many_are_at_their_boundary(random):
         batch = mlmap.regress(X, Y)
     assert np.flatnonzero(batch.status != "converged").tolist() == [0, 7]
     assert set(batch.status[[0, 7]]) == {"boundary"}
+
+
+@pytest.mark.parametrize("n", [100, 3000, 40_000])
+@pytest.mark.parametrize("slope", [0.0, 0.7])
+def test_an_exact_fit_ends_soon_at_its_boundary(n, slope, random):
+    X = random.normal(50, size=(n, 40))
+    with pytest.warns(FitWarning):
+        fit = mlmap.regress(X, 4.1 + slope * X[:, 0], progress=False)
+    assert fit.status == "boundary" and fit.flagged == ["sigma"]
+    assert_allclose(fit.coef, [4.1, slope, *[0] * 39], atol=1e-9)
+    assert len(fit._record.history) < 200

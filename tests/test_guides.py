@@ -82,3 +82,12 @@ def test_a_step_ends_on_the_radius_in_the_guides_norm(seed, radius):
     assert_allclose(step.length**2, step.move @ M @ step.move, rtol=1e-6)
     assert_allclose(step.gain, -step.move @ (slopes + H @ step.move / 2), rtol=1e-6)
     assert step.solved or step.length == pytest.approx(radius)
+
+
+def test_a_hand_written_likelihood_is_guided_too(random, made):
+    X, y = smooth_columns(random, 1500, 700), random.normal(size=1500)
+    fit = mlmap.fit(
+        lambda w, d: -((d[1] - d[0] @ w) ** 2) / 2, np.zeros(700), (X, y), log_prior=Normal(scale=3)
+    )
+    assert any(made) and fit.converged
+    assert_allclose(fit.params, np.linalg.solve(X.T @ X + np.eye(700) / 9, X.T @ y), atol=1e-6)

@@ -3,6 +3,8 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from jax.scipy.special import gammaln
 from numpy.testing import assert_allclose
 
@@ -53,3 +55,25 @@ def test_the_other_parameters_are_those_of_the_limit(prior):
             errors = limit.stderr(kind)["coef"]
             assert_allclose(fit.stderr(kind)["w"], errors, rtol=1e-3)
         assert not (abs(fit.params["w"] - limit.params["coef"]) > 1e-3 * errors).any()
+
+
+@given(st.integers(0, 99), st.integers(1, 25))
+def test_any_number_of_empty_levels_leaves_the_others_their_means(seed, n_empty):
+    random = np.random.default_rng(seed)
+    g = np.repeat(np.arange(40), random.integers(1, 60, 40))
+    empty = np.sort(random.choice(40, n_empty, replace=False))
+    y = (1 + random.poisson(2, len(g))) * ~np.isin(g, empty)
+    with pytest.warns(mlmap.FitWarning):
+        fit = mlmap.regress("y ~ 0 + C(g)", {"g": g, "y": y}, "poisson")
+    events, table = np.bincount(g, y), fit.table()
+    assert fit.status == "boundary" and fit.flagged == list(table.index[empty])
+    assert_allclose(np.exp(table.estimate), events / np.bincount(g), rtol=1e-7, atol=1e-10)
+    assert_allclose(table.stderr[events > 0] ** -2, events[events > 0], rtol=1e-6)
+    assert len(fit._record.history) < 25  # Newton's steps alone would take about thirty
+
+
+@pytest.mark.parametrize("events", [1e-3, 1e-5, 1e-7])
+def test_a_leap_along_a_tail_does_not_pass_a_distant_maximum(events):
+    fit = mlmap.fit(lambda t: -100 + events * t - jnp.exp(t), 0.0)
+    assert fit.converged
+    assert_allclose(fit.params, np.log(events), rtol=1e-6)

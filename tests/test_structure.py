@@ -1,5 +1,6 @@
 """Sums that go by a design's structure equal those of its dense matrix."""
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,6 +13,7 @@ from scipy import sparse
 import mlmap
 from mlmap.objective.base import Likelihood
 from mlmap.objective.design import Design
+from mlmap.objective.lifted import Lifted
 from mlmap.objective.pieces import Codes, Dense, Ones, Sparse
 
 
@@ -78,3 +80,18 @@ def test_a_sparse_matrix_in_no_order_is_left_as_it_is(prior, random):
     assert_allclose(fit.coef, dense.coef, atol=1e-6)
     for now, before in zip((X.data, X.indices, X.indptr), parts):
         assert_array_equal(now, before)
+
+
+@pytest.mark.parametrize("effect", [jnp.log, jnp.cumsum], ids=["scaled", "tangled"])
+def test_hand_written_group_effects_get_the_robust_errors_of_a_formula(panel, effect, random):
+    def log_likelihood(p, d):
+        line = effect(p["level"])[d["g"]] + p["slope"] * d["x"]
+        return d["y"] * line - jnp.exp(line)
+
+    panel["w"] = random.integers(3, size=len(panel))
+    init = {"level": mlmap.positive(np.ones(12)) if effect is jnp.log else np.zeros(12), "slope": 0}
+    fit = mlmap.fit(log_likelihood, init, panel, weights="w")
+    same = mlmap.regress("y ~ C(g) + x", panel, "poisson", weights="w")
+    assert isinstance(fit._solved.problem.likelihood, Lifted)
+    for kind in ({"kind": "HC0"}, {"cluster": "firm"}):
+        assert_allclose(fit.stderr(**kind)["slope"], same.stderr(**kind)["coef"][-1], rtol=1e-6)

@@ -23,6 +23,8 @@ from mlmap.solvers.local import (
 )
 from mlmap.solvers.trust_region import Model
 
+_FADED = 0.03  # of its peak: a scale that has fallen this far is suspect
+
 
 class Split(NamedTuple):
     """Directions, as columns, sorted by whether the objective is a bowl along them."""
@@ -82,8 +84,9 @@ def split(
         )
 
     curved = np.flatnonzero(point.hessian.diagonal() > 0)
-    faded = failing(np.diag(1 / scale), lambda b: b.T @ point.hessian @ b, curved)
-    rest = np.setdiff1d(curved, faded)
+    left = np.setdiff1d(curved, _run_away(objective, point, peak, unit, noise))
+    faded = failing(np.diag(1 / scale), lambda b: b.T @ point.hessian @ b, left)
+    rest = np.setdiff1d(left, faded)
     axes = np.setdiff1d(np.arange(size), rest)
 
     values, directions = spectrum(objective, point, scale, rest)
@@ -99,6 +102,29 @@ def split(
     loose = np.hstack([unit_columns(size, axes) * reach[:, None], basis[:, ~regular]])
     null = np.concatenate([peak[axes] == 0, abs(values[~regular]) < DEAD])
     return Split(whitened[:, regular], loose, null, axes, travel)
+
+
+def _run_away(objective: Objective, point: Point, peak: Array, unit: float, noise: Array) -> Array:
+    """Return coordinates that have faded on the way, and whose quadratic model fails downhill.
+
+    Those that are not coupled, as the empty levels of a factor are not, are probed all at once.
+    """
+    scale = scales(point.hessian)
+    among = np.flatnonzero((point.hessian.diagonal() > 0) & (scale < _FADED * peak))
+    coupling = abs(point.hessian[np.ix_(among, among)]) / scale[among] / scale[among, None]
+    among = among[coupling.sum(1) < 1.1]
+    slopes = np.vstack([point.gradient, noise])[:, among] / scale[among]
+    move, fails = np.where(slopes[0] > 0, -0.7, 0.7), np.ones(len(among), bool)
+    for length in probe_lengths(abs(slopes).max(initial=0.0), unit):
+        if fails.any():
+            x = point.x.copy()
+            x[among] += length * move / scale[among]
+            change = (objective.slope(x).gradient[among] / scale[among] - slopes[0]) / length
+            # A NaN shows nothing, unless it cannot be another coordinate's doing.
+            fails &= np.where(
+                np.isnan(change), len(among) == 1, ~(abs(change - move) < MISMATCH * abs(move))
+            )
+    return among[fails]
 
 
 def split_wide(

@@ -12,11 +12,11 @@ import numpy as np
 
 from mlmap.errors import warn
 from mlmap.inference.problem import Options
-from mlmap.inference.sandwich import square_root
 from mlmap.inference.search import nearby_optimum, search
 from mlmap.inference.solved import Solved
 from mlmap.inference.verdict import Outcome
 from mlmap.objective.base import Array, Curvature, Objective, Point, add_points
+from mlmap.objective.roots import square_root
 from mlmap.solvers.local import filled
 from mlmap.solvers.progress import Progress
 

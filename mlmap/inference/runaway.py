@@ -51,7 +51,11 @@ def short_of_rounding(
     order = np.lexsort((-journey, ~problem.layout.constrained))
     # Less than this does no harm to an edge, but may be what kept another verdict from being one.
     harmful = (1e-5 if outcome.verdict.cause == "edge" else 1e-8) + 1e3 * EPS * abs(outcome.value)
-    for i in order[journey[order] > _FAR][:_SUSPECTS]:
+    suspects = order[journey[order] > _FAR][:_SUSPECTS]
+    together = unit_columns(len(x), suspects).sum(1) * (x - origin) / _STRIDES
+    if len(suspects) > 2 and _noise(problem, x, together) < harmful / 10:
+        return outcome
+    for i in suspects:
         stride = unit_columns(len(x), np.array([i]))[:, 0] * (x - origin) / _STRIDES
         noise = _noise(problem, x, stride)
         back = _retreat(problem, x, stride) if noise > harmful else 0

@@ -57,15 +57,3 @@ def check_clusters(count: int) -> None:
         raise ValueError("cluster has only one value. Clustered errors need at least two clusters.")
     if count < FEW_CLUSTERS:
         warn(f"There are only {count} clusters. Errors from so few are often much too small.")
-
-
-def square_root(matrix: Array, inverse: bool = False) -> Array:
-    """Return R with ``R Rᵀ`` equal to a positive semi-definite matrix, or to its inverse."""
-    if not np.isfinite(matrix).all():
-        return matrix * np.nan
-    scale = np.sqrt(abs(matrix.diagonal()))
-    scale[scale == 0] = 1.0
-    values, vectors = np.linalg.eigh(matrix / scale / scale[:, None])
-    if inverse:
-        return vectors / np.sqrt(np.where(values > 0, values, np.nan)) / scale[:, None]
-    return vectors * np.sqrt(np.maximum(values, 0.0)) * scale[:, None]

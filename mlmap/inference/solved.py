@@ -11,9 +11,10 @@ from mlmap.errors import choose
 from mlmap.inference import geometry, messages, wald
 from mlmap.inference.problem import Problem
 from mlmap.inference.record import Errors, Record, inestimable
-from mlmap.inference.sandwich import by_cluster, by_row, square_root
+from mlmap.inference.sandwich import by_cluster, by_row
 from mlmap.inference.verdict import Outcome
 from mlmap.objective.base import Array, Objective, require_dense
+from mlmap.objective.roots import square_root
 from mlmap.objective.team import Team
 from mlmap.objective.workers import serial_blas
 from mlmap.solvers.local import filled

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
-from scipy.linalg import lapack
 
 type Array = np.ndarray[Any, Any]
 
@@ -376,18 +375,6 @@ def unit_columns(size: int, index: Array) -> Array:
     columns = np.zeros((size, len(index)))
     columns[index, np.arange(len(index))] = 1.0
     return columns
-
-
-def scaled_cholesky(matrix: Array, least: float) -> tuple[Array, Array] | None:
-    """Return the upper factor of `matrix` scaled to a unit diagonal, and that scale.
-
-    None means that it is not positive definite, or its reciprocal condition is below `least`.
-    """
-    scale = np.sqrt(abs(matrix.diagonal()))
-    if not (scale > 0).all() or not np.isfinite(matrix).all():
-        return None
-    factor, failed = lapack.dpotrf(matrix / scale / scale[:, None], clean=True)
-    return None if failed or lapack.dpocon(factor, 1.0)[0] < least else (factor, scale)
 
 
 def require_dense(size: int) -> None:

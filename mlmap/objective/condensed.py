@@ -9,15 +9,17 @@ from functools import cached_property, partial
 import numpy as np
 from scipy.linalg import lapack
 
-from mlmap.objective.base import Array, Curvature, Objective, Point, scaled_cholesky
+from mlmap.objective.base import Array, Curvature, Objective, Point, total
 from mlmap.objective.chain import Predictor
 from mlmap.objective.design import Design
 from mlmap.objective.linear import LinearLikelihood
 from mlmap.objective.pieces import Dense, Rows
+from mlmap.objective.roots import damped_solver, scaled_cholesky, weak_root
 from mlmap.objective.workers import fold_blocks, map_blocks, row_slices
 
 _CONDITION = 1e-6  # of the cross-products, below which they lose too many digits
-_FEW_COLUMNS = 64  # which QR can afford to make dense
+_EXACT = 1e-24  # a share of the fitted sum of squares
+_FEW_WEAK = 64  # directions, which cost as much as so many dense columns
 _CACHED = 2**16  # cells
 
 
@@ -34,23 +36,32 @@ class Condensed(LinearLikelihood):
 
     @cached_property
     def _factored(self) -> tuple[Array, Array] | None:
-        """Where residuals are taken, and a triangle with the cross-products of columns and those.
+        """Where residuals are taken, and a triangular root of `_products`.
 
-        It is None where that would be dear: for many sparse columns that are nearly collinear.
+        It is None where that is dear, and for an exact fit, whose residuals are only rounding.
         """
-        design = self.predictors[0].design
-        near = self.near[: design.width]
+        near, blocks = self.near, self.rows.blocks
         for _ in range(2):
-            products = fold_blocks(partial(_products, near), self.rows.blocks, operator.add)
+            products = fold_blocks(partial(_products, near), blocks, operator.add)
+            squares, pull = products.diagonal(), products[:-1, -1]
+            if not (np.isfinite(products).all() and squares[-1] > _EXACT * near**2 @ squares[:-1]):
+                return None
             if found := scaled_cholesky(products, _CONDITION):
                 return near, found[0] * found[1]
-            if not (found := scaled_cholesky(products[:-1, :-1], _CONDITION)):
+            move = damped_solver(products[:-1, :-1])(pull)
+            if move @ pull <= 0.999 * squares[-1]:
                 break
-            # Only the response is nearly in the columns' span. Its residuals are not.
-            near = near + lapack.dpotrs(found[0] * found[1], products[:-1, -1])[0]
-        if design.width > max(_FEW_COLUMNS, 2 * design.dense_width):
+            near = near + move  # as the residuals of a close fit would lose their digits
+        else:
             return None
-        return near, fold_blocks(partial(_triangle, near), self.rows.blocks, _merged)
+
+        def times(weak: Array) -> Array:
+            return fold_blocks(partial(_along, near, weak), blocks, operator.add)
+
+        triangle = weak_root(
+            products, times, _CONDITION, max(_FEW_WEAK, self.predictors[0].design.dense_width)
+        )
+        return None if triangle is None else (near, triangle)
 
     @cached_property
     def _few_weights(self) -> Array:
@@ -73,25 +84,28 @@ class Condensed(LinearLikelihood):
             weights,
         )
 
-    def _plain(self, count: int | None) -> Array | None:
-        """Return the triangle of the first `count` columns, unless they are nearly collinear."""
+    @property
+    def _plain(self) -> tuple[Array, Array] | None:
+        """The same as `_factored`, unless the columns are nearly collinear."""
         if self._factored is None:
             return None
-        triangle = self._factored[1][:count, :count]
-        lengths = np.sqrt(np.einsum("ij,ij->j", triangle, triangle))
-        return triangle if (abs(triangle.diagonal()) > _CONDITION**0.5 * lengths).all() else None
+        square = self._factored[1][:-1, :-1]
+        apart = square.diagonal() ** 2 > _CONDITION * np.einsum("ij,ij->j", square, square)
+        return self._factored if apart.all() else None
 
     def least_squares(self) -> tuple[Array, float] | None:
         """Return the least-squares coefficients, if they are plain, and the residuals' size."""
-        if (triangle := self._plain(None)) is None or self._factored is None:
+        if (found := self._plain) is None:
             return None
+        near, triangle = found
         move = lapack.dtrtrs(triangle[:-1, :-1], triangle[:-1, -1])[0]
-        return self._factored[0] + move, abs(triangle[-1, -1]) / self._few_weights.sum() ** 0.5
+        return near + move, abs(triangle[-1, -1]) / self._few_weights.sum() ** 0.5
 
     def responses(self, Y: Array) -> tuple[Array, Array, Array] | None:
         """For each line of `Y` as the response, return that of `few`, then `least_squares`."""
-        if (triangle := self._plain(-1)) is None:
+        if (plain := self._plain) is None:
             return None
+        triangle = plain[1][:-1, :-1]
         (design, _, offset), weights = self.predictors[0], self.weights
         blocks = [(b.predictors[0].design, at) for b, at in zip(self.blocks, self._slices)]
 
@@ -178,15 +192,13 @@ def _products(near: Array, block: LinearLikelihood) -> Array:
     return whole.cross(whole, weights)
 
 
-def _triangle(near: Array, block: LinearLikelihood) -> Array:
-    """Return the root of `_products` by QR, which does not square their condition."""
+def _along(near: Array, weak: Array, block: LinearLikelihood) -> Array:
+    """Return the products of the `weak` combinations with all of `_products`, then each other."""
     design, y, weights = _parts(block)
-    whole = _with_residuals(design, y, near)
-    triangle = np.zeros((whole.width,) * 2)
-    for rows in row_slices(len(y), max(_CACHED // whole.width, 8 * whole.width)):
-        triangle = _merged(triangle, whole.take(rows).toarray() * np.sqrt(weights[rows, None]))
-    return triangle
-
-
-def _merged(triangle: Array, rows: Array) -> Array:
-    return np.linalg.qr(np.hstack([triangle.T, rows.T]).T, "r")
+    whole, sums = _with_residuals(design, y, near), []
+    for rows in row_slices(len(y), max(4 * _CACHED // len(weak), 1024)):
+        part = whole.take(rows)
+        lines = part.matvec(weak)
+        weighted = lines * weights[rows]
+        sums.append(np.hstack([part.rmatvec(weighted), weighted @ lines.T]))
+    return total(sums)

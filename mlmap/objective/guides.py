@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy.linalg import lapack
 
-from mlmap.objective.base import Array, Guide, scaled_cholesky
+from mlmap.objective.base import Array, Guide
 from mlmap.objective.chain import Chain
 from mlmap.objective.design import Design
+from mlmap.objective.roots import scaled_cholesky
 from mlmap.objective.workers import even_slices, fold_blocks, map_blocks
 
 _MOST_CELLS = 2**25  # of all the factors

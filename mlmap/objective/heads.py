@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
-from mlmap.objective.base import Array, Curvature, Objective, Point, unit_columns
+from mlmap.objective.base import Array, Curvature, Guide, Objective, Point, unit_columns
 from mlmap.objective.compiling import Recent
 from mlmap.objective.data import Dataset
 from mlmap.objective.derivatives import estimate_diagonal
@@ -70,7 +70,25 @@ class Scaled:
             lambda along: back @ inner.times(pick @ along) + own[:, None] * along,
             lambda: self.back @ (rates**2 * inner.diagonal()) + own,
             block,
+            self._guide(inner.guide, rates),
         )
+
+    def _guide(self, guide: Guide | None, rates: Array) -> Guide | None:
+        """Return the coefficients' `guide` for the free vector, if the two match one to one."""
+        places = self.places
+        if guide is None or not np.array_equal(np.sort(places), np.arange(self.pick.shape[1])):
+            return None
+
+        def make(diagonal: Array, added: Array) -> Any:
+            solve = guide.make(diagonal[places] / rates**2, added[places] / rates**2)
+            return solve and (lambda vector: self.back @ (solve(vector[places] / rates) / rates))
+
+        return guide._replace(make=make) if rates.all() else None
+
+    def along(self, x: Array, basis: Array) -> tuple[Array, Array]:
+        """Return the coefficients, and how they move along each column of `basis`."""
+        coefficients, rates, _ = self._jets(x)
+        return coefficients, rates[:, None] * (self.pick @ basis)
 
 
 class Tangled:
@@ -95,6 +113,9 @@ class Tangled:
 
     def _moves(self, x: Array, directions: Array) -> Array:
         return self.plain.derivatives.scores(x, next(self.plain.blocks()), directions)
+
+    def along(self, x: Array, basis: Array) -> tuple[Array, Array]:
+        return self.plain.log_densities(x), self._moves(x, basis)
 
     def point(self, x: Array, evaluate: Callable[[Array], Point]) -> Point:
         _, value, gradient, hessian = evaluate(self.plain.log_densities(x))

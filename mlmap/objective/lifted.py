@@ -72,9 +72,7 @@ class Lifted(FunctionLikelihood):
         density, widths = self.density, self.widths
         density = density if widths is None else density.rounded(widths[cut.kinks])
         linear = LinearLikelihood(density, predictors, columns, self.weights)
-        if self.weights is None or self.weights.all():
-            return linear
-        return linear.take(np.flatnonzero(self.weights))  # as the others may hold NaN
+        return linear if isinstance(rows := self._counted, slice) else linear.take(rows)
 
     def slope(self, x: Array) -> Point:
         return self.head.point(x, self._linear.slope)
@@ -86,6 +84,18 @@ class Lifted(FunctionLikelihood):
 
     def curvature(self, x: Array) -> Curvature:
         return self.head.curvature(x, self._linear)
+
+    @property
+    def _counted(self) -> slice | Array:
+        """The rows with any weight. The others may hold NaN."""
+        weights = self.weights
+        return slice(None) if weights is None or weights.all() else np.flatnonzero(weights)
+
+    def score_products(self, x: Array, basis: Array, weights: Array) -> Array:
+        return self._linear.score_products(*self.head.along(x, basis), weights[self._counted])
+
+    def score_sums(self, x: Array, basis: Array, codes: Array) -> Array:
+        return self._linear.score_sums(*self.head.along(x, basis), codes[self._counted])
 
 
 def lifted(likelihood: FunctionLikelihood) -> FunctionLikelihood:

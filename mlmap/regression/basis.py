@@ -10,10 +10,11 @@ import numpy as np
 import scipy.linalg
 from scipy import sparse
 
-from mlmap.objective.base import Array, scaled_cholesky
+from mlmap.objective.base import Array
 from mlmap.objective.design import Design
 from mlmap.objective.devices import is_resident, rows_of
 from mlmap.objective.pieces import Dense
+from mlmap.objective.roots import scaled_cholesky
 from mlmap.regression.recipes import Built
 from mlmap.solvers.strategy import WIDE
 

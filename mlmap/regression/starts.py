@@ -3,11 +3,11 @@
 from typing import Any
 
 import numpy as np
-import scipy.linalg
 
 from mlmap.families.links import LINKS
 from mlmap.objective.base import Array
 from mlmap.objective.design import Design
+from mlmap.objective.roots import damped_solver
 from mlmap.regression.observation import Observation
 from mlmap.regression.sample import Sample
 
@@ -103,13 +103,7 @@ def least_squares(design: Design, target: Array) -> tuple[Array, Array]:
     """Return the coefficients that come nearest `target` on a spread of rows, and the residuals."""
     rows = slice(0, None, max(design.n_rows // max(2000, 20 * design.width), 1))
     matrix, target = design.take(rows).toarray(), target[rows]
-    gram = matrix.T @ matrix
-    scale = np.sqrt(gram.diagonal()) + (gram.diagonal() == 0)
-    factor = scipy.linalg.cho_factor(
-        gram / scale / scale[:, None] + 1e-12 * np.eye(len(scale)), check_finite=False
-    )
-    coefficients = np.zeros(len(scale))
+    solve, coefficients = damped_solver(matrix.T @ matrix), np.zeros(design.width)
     for _ in range(2):  # the second round undoes the ridge and the rounding of the first
-        pull = (target - matrix @ coefficients) @ matrix
-        coefficients += scipy.linalg.cho_solve(factor, pull / scale, check_finite=False) / scale
+        coefficients += solve((target - matrix @ coefficients) @ matrix)
     return coefficients, target - matrix @ coefficients

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.linalg import lapack
 
-from mlmap.objective.base import Array, Objective, Point, scaled_cholesky
+from mlmap.objective.base import Array, Objective, Point
+from mlmap.objective.roots import scaled_cholesky
 
 EPS = float(np.finfo(float).eps)
 # Eigenvalues of the scaled Hessian below WEAK have lost half their digits and are measured again.

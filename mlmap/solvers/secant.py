@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from mlmap.objective.base import Array, Curvature, Objective, Point, scaled_cholesky
+from mlmap.objective.base import Array, Curvature, Objective, Point
+from mlmap.objective.roots import scaled_cholesky
 from mlmap.solvers.local import Manner, filled, scales
 from mlmap.solvers.progress import Progress
 from mlmap.solvers.trust_region import trust_region

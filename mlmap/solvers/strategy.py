@@ -95,7 +95,8 @@ def _by_subsample(
     point = objective.slope(seed.x)
     if not point.finite:
         return x, None
-    if thinning == 1 and not objective.costly_curvature:
+    exact_seed = thinning == 1 and not objective.costly_curvature
+    if exact_seed:
         # The exact Hessian costs little more than a pass, and is the better seed: the more so
         # after one step, which is all that the subsample's own is good for.
         nearer = objective.expand(point.x - whitener @ (point.gradient @ whitener))
@@ -109,7 +110,8 @@ def _by_subsample(
     # On all rows, stop with each estimate within about 1e-5 standard errors of its optimum.
     exact = np.clip(1e-17 * objective.size**2 * abs(point.value), EXACT, 1e-7)
     enough = exact if thinning == 1 else _sampling_noise(objective, thinning)
-    witness, minimum = quasi_newton(objective, point, whitener, enough, progress, 25)
+    patience = 10 if exact_seed else 25
+    witness, minimum = quasi_newton(objective, point, whitener, enough, progress, patience)
     if minimum is None:
         return witness.x, None
     return minimum.x, Solution(minimum, scales(seed.hessian), witness)

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlmap.objective.base import Array, Objective, Point
-from mlmap.solvers.local import EPS, Manner, Solution, dead, filled, scales, spectrum, whiten
+from mlmap.solvers.local import EPS, Manner, Solution, blur, dead, filled, scales, spectrum, whiten
 from mlmap.solvers.progress import Progress
 
 MAX_STEPS = 1500
 # A squared Newton decrement is twice the gain still to be had, in nats. Below CLOSE, one more
 # Newton step reaches rounding level; below EXACT there is no need of it.
 CLOSE, EXACT = 1e-12, 1e-19
-_FADED = 1e-5
+_FADED, _TAIL = 1e-5, 1e-2
 _SLOW_EIGENBASIS = 100  # parameters
 _UNSEEN = 1e-15  # below this, a step changes neither the value nor the Hessian enough to look again
 # A value, a coordinate or its scale past this has run away, and soon its derivatives overflow.
@@ -157,7 +157,7 @@ def trust_region(
     """
     bold = manner is Manner.BOLD
     peak, radius, last, fading = scales(point.hessian), 0.0, point, np.inf
-    before = point
+    before, may_leap = point, True
     for _ in range(MAX_STEPS):
         scale = filled(peak, point.x)
         reach = radius or first_radius(point.x, scale, point.gradient / scale, bold)
@@ -170,6 +170,14 @@ def trust_region(
         # Where gains fade away, rounding takes over. Its false gains must not draw the search on.
         if fading < _FADED * unit and not decrement < 0.7 * fading:
             return Solution(last, peak)
+        if may_leap and (
+            steps := _steps_left([before, last, point], scale, decrement, fading, unit)
+        ):
+            may_leap, move = False, steps * (point.x - last.x)
+            if (far := _leap(objective, point, move, steps, scale)) is not None:
+                before, last, point, fading = far, far, far, np.inf
+                progress.step(point.value)
+                continue
         radius = radius or (reach if bold else first_radius(point.x, scale, None, bold))
         if isinstance(model, Model):
             if manner is not Manner.CAUTIOUS and decrement > unit:
@@ -188,7 +196,38 @@ def trust_region(
         largest = max(np.maximum(peak, abs(point.x)).max(), -point.value)
         if largest > DIVERGED or fading < CLOSE * unit:
             break
+        # Down a spike that floating point cannot resolve, steps would crawl on through rounding.
+        if not newton and last.value - point.value < 1e-3 * abs(point.value) and blur(point) > 1:
+            break
     return Solution(point, peak, passed=(before, last))
+
+
+def _steps_left(
+    path: list[Point], scale: Array, decrement: float, before: float, unit: float
+) -> float:
+    """Return how many more steps would end a run along an exponential tail, or 0 if it is none.
+
+    There each of Newton's steps is like the last, and leaves the same share of the gain.
+    """
+    if not (1e4 * CLOSE * unit < decrement < _TAIL * unit and 0.3 < decrement / before < 0.45):
+        return 0.0
+    first, second = np.diff([point.x for point in path], axis=0) * scale
+    if not np.linalg.norm(second - first) < 0.02 * np.linalg.norm(second):
+        return 0.0
+    return math.log(30 * CLOSE * unit / decrement) / math.log(decrement / before)
+
+
+def _leap(
+    objective: Objective, point: Point, move: Array, steps: float, scale: Array
+) -> Point | None:
+    """Return the end of a `move` of so many `steps`, if Newton's next is still like them."""
+    trial = objective.expand(point.x + move)
+    if not (trial.finite and trial.value < point.value):
+        return None
+    own = filled(scales(trial.hessian), trial.x)
+    root = Model.at(objective, trial, own).root if (root := whiten(trial.hessian)) is None else root
+    step, usual = root @ -(trial.gradient @ root) * scale, move / steps * scale
+    return trial if (abs(step - usual) < 0.2 * abs(usual) + 0.02 * abs(usual).max()).all() else None
 
 
 def _search(

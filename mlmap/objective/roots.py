@@ -1,0 +1,67 @@
+"""Roots of symmetric matrices, scaled so that the units of a coordinate do not matter."""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy.linalg import lapack
+
+from mlmap.objective.base import Array
+
+
+def scaled_cholesky(matrix: Array, least: float) -> tuple[Array, Array] | None:
+    """Return the upper factor of `matrix` scaled to a unit diagonal, and that scale.
+
+    None means that it is not positive definite, or its reciprocal condition is below `least`.
+    """
+    scale = np.sqrt(abs(matrix.diagonal()))
+    if not (scale > 0).all() or not np.isfinite(matrix).all():
+        return None
+    factor, failed = lapack.dpotrf(matrix / scale / scale[:, None], clean=True)
+    return None if failed or lapack.dpocon(factor, 1.0)[0] < least else (factor, scale)
+
+
+def square_root(matrix: Array, inverse: bool = False) -> Array:
+    """Return R with ``R Rᵀ`` equal to a positive semi-definite matrix, or to its inverse."""
+    if not np.isfinite(matrix).all():
+        return matrix * np.nan
+    scale = np.sqrt(abs(matrix.diagonal()))
+    scale[scale == 0] = 1.0
+    values, vectors = np.linalg.eigh(matrix / scale / scale[:, None])
+    if inverse:
+        return vectors / np.sqrt(np.where(values > 0, values, np.nan)) / scale[:, None]
+    return vectors * np.sqrt(np.maximum(values, 0.0)) * scale[:, None]
+
+
+def damped_solver(gram: Array) -> Callable[[Array], Array]:
+    """Return what solves a system of cross-products, with a slight ridge in case it is singular."""
+    scale = np.sqrt(gram.diagonal()) + (gram.diagonal() == 0)
+    factor = lapack.dpotrf(gram / scale / scale[:, None] + 1e-12 * np.eye(len(scale)))[0]
+    return lambda vector: lapack.dpotrs(factor, vector / scale)[0] / scale
+
+
+def weak_root(
+    products: Array, times: Callable[[Array], Array], least: float, most: int
+) -> Array | None:
+    """Return a triangular root of nearly singular `products`, if at `most` directions are weak.
+
+    Forming them has lost the digits of those directions, so ``times(weak)`` reads the rows again
+    along them. It returns each one's products with all the columns, then with the other weak ones.
+    A direction is weak if its eigenvalue, on a unit diagonal, is below `least`.
+    """
+    scale = np.sqrt(products.diagonal())
+    used = np.flatnonzero(scale)
+    values, vectors = np.linalg.eigh((products / scale / scale[:, None])[np.ix_(used, used)])
+    count = np.count_nonzero(values < least)
+    if count > most:
+        return None
+    directions, roots = np.zeros((2, len(used), len(scale)))
+    directions[:, used], roots[:, used] = vectors.T / scale[used], vectors.T * scale[used]
+    strong = np.sqrt(values[count:, None])
+    root = np.zeros_like(products)
+    root[count : len(used)] = strong * roots[count:]
+    if count:
+        with_all, with_weak = np.hsplit(times(directions[:count]), [len(products)])
+        coupling = directions[count:] @ with_all.T / strong
+        root[count : len(used)] += coupling @ roots[:count]
+        root[:count] = square_root(with_weak - coupling.T @ coupling).T @ roots[:count]
+    return np.linalg.qr(root, "r")
