@@ -1,4 +1,4 @@
-"""A hand-written density whose shape runs to infinity gives the fit of its limiting family."""
+"""A parameter that runs to infinity leaves the others the fit of the limiting model."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -77,3 +77,9 @@ def test_a_leap_along_a_tail_does_not_pass_a_distant_maximum(events):
     fit = mlmap.fit(lambda t: -100 + events * t - jnp.exp(t), 0.0)
     assert fit.converged
     assert_allclose(fit.params, np.log(events), rtol=1e-6)
+
+
+def test_a_level_with_no_events_has_no_bootstrap_interval(random):
+    data = {"g": np.repeat(["a", "b"], 30), "y": np.r_[random.poisson(3, 30), np.zeros(30)]}
+    ends = mlmap.regress("y ~ g", data, "poisson").conf_int(method="bootstrap", draws=20)
+    assert ends.isna().to_numpy().tolist() == [[False, False], [True, True]]

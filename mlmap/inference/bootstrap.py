@@ -16,8 +16,13 @@ from mlmap.randomness import generator
 from mlmap.solvers.progress import Progress
 
 
-def bootstrap(solved: Solved, draws: int, seed: int, cluster: Any, show: bool | None) -> Array:
-    """Return the natural values of each refit, one a row, with NaN for what it left unknown."""
+def bootstrap(
+    solved: Solved, draws: int, seed: int, cluster: Any, show: bool | None
+) -> tuple[Array, Array]:
+    """Return the natural values of each refit, one a row, with NaN for what it left unknown.
+
+    Also return the share of refits in which each value ran to an edge.
+    """
     whole("draws", draws, 2)
     problem, layout = solved.problem, solved.layout
     likelihood, random = problem.likelihood, generator(seed)
@@ -38,29 +43,30 @@ def bootstrap(solved: Solved, draws: int, seed: int, cluster: Any, show: bool | 
         raise ValueError("The bootstrap draws rows, so weights must be whole numbers of them.")
     start = solved.x if solved.verdict.status == "converged" else problem.start
     values = np.full((draws, len(layout.names)), np.nan)
+    at_edge = np.zeros(len(layout.names))
     with Progress(show, "bootstrap", draws) as progress, serial_blas():
         for row in values:
             counts = random.multinomial(round(units.sum()), units / units.sum()).astype(float)
             resampled = problem.reweighted(
                 counts if codes is None else counts[codes] * weights, start
             )
-            row[:] = _estimates(resampled, solved)
+            row[:], ran_away = _estimates(resampled, solved)
+            at_edge += ran_away
             progress.step()
-    return values
+    return values, at_edge / draws
 
 
-def _estimates(problem: Problem, original: Solved) -> Array | float:
+def _estimates(problem: Problem, original: Solved) -> tuple[Any, Any]:
     layout, found = problem.layout, nearby_optimum(problem, original.outcome)
     if found is not None:
-        return layout.values(found.x)
+        return layout.values(found.x), False
     refit = Solved(problem, search(problem, Options(), Progress(False)))
     if refit.verdict.status == "not_converged":
-        return np.nan
+        return np.nan, False
     # A runaway estimate is kept: it is an extreme draw, and dropping it would bias the rest.
-    null, root = (
-        layout.push(refit.x, refit.embedded(p)) for p in (refit.verdict.null, refit.verdict.root)
-    )
-    return np.where(inestimable(null, root), np.nan, refit.values)
+    parts = refit.verdict.loose, refit.verdict.null, refit.verdict.root
+    loose, null, root = (layout.push(refit.x, refit.embedded(part)) for part in parts)
+    return np.where(inestimable(null, root), np.nan, refit.values), inestimable(loose, root)
 
 
 def percentiles(draws: Array, level: float) -> tuple[Array, Array]:

@@ -202,8 +202,10 @@ class Fit:
         if method == "wald" or record.status in FAILURES:
             ends = self.table(kind, cluster=cluster, level=level).to_numpy()[entries, -2:].T
         elif method == "bootstrap":
-            values = bootstrap(self._rows("The bootstrap"), draws, seed, cluster, progress)
+            values, at_edge = bootstrap(self._rows("The bootstrap"), draws, seed, cluster, progress)
             ends = percentiles(values[:, entries], level)[1]
+            # Both ends would then say only where the searches happened to stop.
+            ends[:, (record.unknown & (at_edge > (1 + level) / 2))[entries]] = np.nan
         else:
             solved, ends = self._rows("A profile"), np.array([record.values[entries]] * 2)
             free = [k for k, entry in enumerate(entries) if not record.held[entry]]
@@ -301,7 +303,7 @@ class Fit:
         stderr = self._delta(jacobian, errors)
         ends = wald.limits(value, stderr, wald.critical(level, errors.dof))
         if method == "bootstrap" and record.status not in FAILURES:
-            refits = bootstrap(self._rows("The bootstrap"), draws, seed, cluster, progress)
+            refits = bootstrap(self._rows("The bootstrap"), draws, seed, cluster, progress)[0]
             stderr, ends = percentiles(derived.over(refits), level)
         elif method == "profile" and record.status not in FAILURES:
             solved = self._rows("A profile")

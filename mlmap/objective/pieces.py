@@ -281,7 +281,15 @@ class Sparse(Piece):
         self.n_rows, self.width = source.shape
 
     def take(self, rows: Rows) -> Piece:
-        return Sparse(self.source[rows])
+        source = self.source
+        if not isinstance(rows, slice) or rows.step is not None:
+            return Sparse(source[rows])
+        # SciPy's own slicing tests every entry's column.
+        ends = source.indptr[rows.start : rows.stop + 1]
+        data, columns = (part[ends[0] : ends[-1]].copy() for part in (source.data, source.indices))
+        return Sparse(
+            sparse.csr_array((data, columns, ends - ends[0]), (len(ends) - 1, self.width))
+        )
 
     def matvec(self, coefficients: Array) -> Array:
         return (self.source @ coefficients.T).T

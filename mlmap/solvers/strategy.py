@@ -4,7 +4,7 @@ import numpy as np
 
 from mlmap.objective.base import Array, Objective, Point
 from mlmap.solvers.conjugate import newton_cg
-from mlmap.solvers.local import Manner, Solution, is_quadratic, scales, whiten
+from mlmap.solvers.local import Manner, Solution, blur, is_quadratic, scales, whiten
 from mlmap.solvers.progress import Progress
 from mlmap.solvers.quasi_newton import quasi_newton
 from mlmap.solvers.secant import approach
@@ -87,7 +87,7 @@ def _by_subsample(
     if sample is None:
         return x, None
     seed = _rough_fit(sample, x, manner, thinning * stride)
-    if seed is None:
+    if seed is None or blur(seed) > 1:  # as when it has fallen down a spike
         return x, None
     whitener = whiten(seed.hessian)
     if whitener is None or not (thinning > 1 or is_quadratic(sample, seed, whitener, [1.0])):
