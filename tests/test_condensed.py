@@ -152,3 +152,18 @@ def test_an_exact_fit_ends_soon_at_its_boundary(n, slope, random):
     assert fit.status == "boundary" and fit.flagged == ["sigma"]
     assert_allclose(fit.coef, [4.1, slope, *[0] * 39], atol=1e-9)
     assert len(fit._record.history) < 200
+
+
+def test_an_exact_fit_beside_a_large_offset_is_at_its_boundary(random):
+    X, base = random.normal(size=(3000, 5)), random.uniform(1e5, 1e6, 3000)
+    for columns, keywords in [(X, {"offset": base}), (np.c_[X, base], {"fixed": {"x5": 1.0}})]:
+        with pytest.warns(FitWarning):
+            fit = mlmap.regress(columns, X @ np.arange(5.0) + base, **keywords)
+        assert fit.status == "boundary"
+
+
+def test_rounding_in_condensed_rows_is_not_taken_for_a_change(random):
+    X, noise = random.normal(size=(1500, 200)), 1e-5 * random.normal(size=1500)
+    fit = mlmap.regress(X, 70 * X @ random.normal(size=200) + noise)
+    expected = sm.OLS(noise, sm.add_constant(X)).fit().HC1_se
+    assert_allclose(fit.stderr("HC1")["coef"], expected, rtol=1e-6)

@@ -45,6 +45,7 @@ class Solved:
         self.values = self.layout.values(self.x)
         self.free = np.arange(self.layout.size) if outcome.free is None else outcome.free
 
+    @serial_blas()  # as in the search, so that the rounding is the same
     def check_unchanged(self) -> None:
         """Raise if the objective is no longer the one that was fitted."""
         witness, stale = (

@@ -15,7 +15,7 @@ from mlmap.objective.design import Design
 from mlmap.objective.linear import LinearLikelihood
 from mlmap.objective.pieces import Dense, Rows
 from mlmap.objective.roots import damped_solver, scaled_cholesky, weak_root
-from mlmap.objective.workers import fold_blocks, map_blocks, row_slices
+from mlmap.objective.workers import fold_blocks, map_blocks, row_slices, serial_blas
 
 _CONDITION = 1e-6  # of the cross-products, below which they lose too many digits
 _EXACT = 1e-24  # a share of the fitted sum of squares
@@ -35,16 +35,19 @@ class Condensed(LinearLikelihood):
         self.rows, self.near = rows, near
 
     @cached_property
+    @serial_blas()  # for the same rounding each time, or the rows would seem to have changed
     def _factored(self) -> tuple[Array, Array] | None:
         """Where residuals are taken, and a triangular root of `_products`.
 
         It is None where that is dear, and for an exact fit, whose residuals are only rounding.
         """
-        near, blocks = self.near, self.rows.blocks
+        near, blocks, offset = self.near, self.rows.blocks, self.predictors[0].offset
+        shift = 0.0 if offset is None else (offset**2).mean() * (self.total_weight or 0.0)
         for _ in range(2):
             products = fold_blocks(partial(_products, near), blocks, operator.add)
             squares, pull = products.diagonal(), products[:-1, -1]
-            if not (np.isfinite(products).all() and squares[-1] > _EXACT * near**2 @ squares[:-1]):
+            fitted = near**2 @ squares[:-1] + shift
+            if not (np.isfinite(products).all() and squares[-1] > _EXACT * fitted):
                 return None
             if found := scaled_cholesky(products, _CONDITION):
                 return near, found[0] * found[1]

@@ -197,13 +197,17 @@ class LinearLikelihood(Likelihood):
     def _slopes(self, x: Array) -> Array:
         return self._rows(x, self._first_order)[1 : 1 + self.density.n_slots]
 
+    def _is_narrow(self, basis: Array) -> bool:
+        """Whether sums in all the coordinates would cost more than along these few directions."""
+        return 2 * basis.shape[1] < self.size
+
     def hessian_along(self, basis: Array, bends: Callable[[Any, slice], Array]) -> Array | None:
         """Return ``basisᵀ H basis`` for the H that ``bends(block, rows)`` make.
 
         None means that each row had better be taken along `basis` first: there are few directions,
         or the columns are so nearly collinear that H would lose digits.
         """
-        if 2 * basis.shape[1] < self.size:
+        if self._is_narrow(basis):
             return None
         work = list(zip(self.blocks, self._slices))
         hessian = fold_blocks(lambda item: item[0].chain.hessian(bends(*item)), work, np.add)
@@ -221,7 +225,7 @@ class LinearLikelihood(Likelihood):
         return super().score_products(x, basis, weights) if found is None else found
 
     def score_sums(self, x: Array, basis: Array, codes: Array) -> Array:
-        if 2 * basis.shape[1] < self.size:
+        if self._is_narrow(basis):
             return super().score_sums(x, basis, codes)
 
         def of(item: tuple[LinearLikelihood, slice]) -> tuple[Any, Array]:

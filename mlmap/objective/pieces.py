@@ -285,7 +285,8 @@ class Sparse(Piece):
         if not isinstance(rows, slice) or rows.step is not None:
             return Sparse(source[rows])
         # SciPy's own slicing tests every entry's column.
-        ends = source.indptr[rows.start : rows.stop + 1]
+        start, stop, _ = rows.indices(self.n_rows)
+        ends = source.indptr[start : stop + 1]
         data, columns = (part[ends[0] : ends[-1]].copy() for part in (source.data, source.indices))
         return Sparse(
             sparse.csr_array((data, columns, ends - ends[0]), (len(ends) - 1, self.width))

@@ -52,7 +52,7 @@ def _without_held(built: Built, origin: Array, free: Array) -> tuple[Design, Arr
 
 
 def conditioned(
-    built: Built, held: dict[int, float], centre: bool, rotate: bool, reusable: bool, often: bool
+    built: Built, held: dict[int, float], *, centre: bool, rotate: bool, reusable: bool, often: bool
 ) -> Basis:
     """Return a basis for the coefficients that are not `held`.
 

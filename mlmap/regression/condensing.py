@@ -33,9 +33,9 @@ def can_condense(
     # Sparse columns are cheap to multiply as they are, and a lasso reads only some columns.
     reads_all = keywords.prior is None or isinstance(keywords.prior, Normal)
     widest = min(2 * design.dense_width, _WIDEST) if reads_all else 0
-    return design.width <= min(max(WIDE, widest), design.n_rows // 4) and all(
-        np.ptp(sigma) == 0 for sigma in list(sample.columns.values())[1:]
-    )
+    held = sum(key in built[observation.family.first].names for key in keywords.fixed)
+    fits = held < design.width <= min(max(WIDE, widest), design.n_rows // 4)
+    return fits and all(np.ptp(sigma) == 0 for sigma in list(sample.columns.values())[1:])
 
 
 def condensed(rows: LinearLikelihood, level: Array | None) -> Condensed:

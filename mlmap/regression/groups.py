@@ -16,7 +16,7 @@ from mlmap.objective.data import as_column, is_frame, is_numeric, require_same_i
 from mlmap.objective.derivatives import Block
 from mlmap.priors.terms import depends_on_rows, with_priors
 from mlmap.regression import starts
-from mlmap.regression.condensing import condensed
+from mlmap.regression.condensing import can_condense, condensed
 from mlmap.regression.model import Model
 from mlmap.regression.result import RegressionFit
 from mlmap.regression.sources import Source, Subset
@@ -252,9 +252,8 @@ def _shortened(model: Model, Y: Array) -> tuple[Likelihood, Array, Array, Array]
     The last array says which responses are among them. An exact fit is left to a single fit.
     """
     rows: Any = model.likelihood
-    whole = (
-        condensed(rows, None) if model.can_condense and rows.predictors[0].design.width else None
-    )
+    suits = can_condense(model.sample, model.built, model.keywords, model.options)
+    whole = condensed(rows, None) if suits else None
     if whole is None or (found := whole.responses(Y)) is None:
         return rows, Y, model.starts_for((y, slice(None)) for y in Y), np.ones(len(Y), bool)
     few, coefficients, sigma = found

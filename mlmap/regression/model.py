@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -57,12 +57,10 @@ class Model:
         self._read(sample)
         self._checksums = self._summed()
         self.labels = {name: self._labels(name) for name in self.built}
-        self.can_condense = can_condense(sample, self.built, keywords, options)
-        self._condenses = (
-            self.can_condense
-            and sample.table.n_rows * self.built[self.spec.family.first].design.width
-            > WORTH_CONDENSING
-            and not reusable
+        self._reads_once = (
+            not reusable
+            and can_condense(sample, self.built, keywords, options)
+            and sample.table.n_rows * len(self.labels[self.spec.family.first]) > WORTH_CONDENSING
         )
         self.bases = {name: self._basis(name) for name in self.built}
         self._levels: dict[str, tuple[Array, float]] = {}
@@ -151,8 +149,14 @@ class Model:
         # A prior on an intercept needs it to be a coordinate of its own.
         keys = map(str, prior) if isinstance(prior, Mapping) else ()
         centre = not any(key == "coef" or key.endswith(INTERCEPT) for key in keys)
-        settings = (centre, prior is None, self.reusable, not self._condenses)
-        return conditioned(self.built[name], self._held(name), *settings)
+        return conditioned(
+            self.built[name],
+            self._held(name),
+            centre=centre,
+            rotate=prior is None,
+            reusable=self.reusable,
+            often=not self._reads_once,
+        )
 
     def _linear_leaf(self, names: list[str]) -> LinearLeaf:
         bases = [self.bases[name] for name in names for _ in range(self.observation.size(name))]
@@ -178,37 +182,33 @@ class Model:
 
         The constants are starting values for the family's parameters.
         """
-        leaf, sample, observation = (
-            self._linear_leaf(list(self.built)),
-            self.sample,
-            self.observation,
+        leaf, y = self._linear_leaf(list(self.built)), self.sample.columns["y"]
+        coefficients, residuals = self._least_squares() or (None, y)
+        # A start must leave sigma room to fall.
+        exact = coefficients is not None and starts.is_exact(residuals.std(), y)
+        values = starts.constants(self.sample, y if exact else residuals)
+        first, *others = self.built
+        leaf.start = np.concatenate(
+            [
+                self._level_start(first, values[first]) if coefficients is None else coefficients,
+                *(self._level_start(name, values[name]) for name in others),
+            ]
         )
-        y, first = sample.columns["y"], self.spec.family.first
-        design, offset = self.predictor(first)[::2]
-        linear = (
-            observation.link == "identity"
-            and observation.support == "real"
-            and first not in self.spec.family.sizes
-        )
-        free = linear and self.keywords.prior is None and self.options.solver is None
-        found = self._condensed.least_squares() if free and self._condensed else None
-        if found is not None:
-            coefficients, residuals = found[0], np.array([-found[1], found[1]])
-        elif free and 0 < design.width <= WIDE:
-            coefficients, residuals = starts.least_squares(
-                design, y if offset is None else y - offset
-            )
-        else:
-            values = starts.constants(sample, y)
-            leaf.start = np.concatenate(
-                [self._level_start(name, values[name]) for name in self.built]
-            )
-            return {"coef": 0}, [leaf], values
-        exact = starts.is_exact(residuals.std(), y)  # a start must leave sigma room to fall
-        values = starts.constants(sample, y if exact else residuals)
-        others = [self._level_start(name, values[name]) for name in list(self.built)[1:]]
-        leaf.start = np.concatenate([coefficients, *others])
         return {"coef": 0}, [leaf], values
+
+    def _least_squares(self) -> tuple[Array, Array] | None:
+        """Return a linear fit to start from, and residuals like its own, if that suits."""
+        observation, first, y = self.observation, self.spec.family.first, self.sample.columns["y"]
+        linear = observation.link == "identity" and observation.support == "real"
+        free = self.keywords.prior is None and self.options.solver is None
+        if not (linear and free) or first in self.spec.family.sizes:
+            return None
+        if self._condensed and (found := self._condensed.least_squares()):
+            return found[0], found[1] * np.array([-1.0, 1.0])
+        design, _, offset = self.predictor(first)
+        if not 0 < design.width <= WIDE:
+            return None
+        return starts.least_squares(design, y if offset is None else y - offset)
 
     def _level_start(self, name: str, value: Any) -> Array:
         """Return the free coefficients that make a predictor about constant at `value`."""
@@ -298,10 +298,9 @@ class Model:
     @cached_property
     def _condensed(self) -> Condensed | None:
         """The likelihood in condensed form, if it has one and stays on the host."""
-        name = self.spec.family.first
-        if not (self._condenses and self.bases[name].design.width):
+        if not self._reads_once:
             return None
-        linear: Any = self._likelihood()
+        name, linear = self.spec.family.first, cast(LinearLikelihood, self._likelihood())
         if devices.chosen(self.options.device, linear.arrays) is not None:
             return None
         level = linear.columns[0].mean()

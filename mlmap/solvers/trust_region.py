@@ -224,8 +224,8 @@ def _leap(
     trial = objective.expand(point.x + move)
     if not (trial.finite and trial.value < point.value):
         return None
-    own = filled(scales(trial.hessian), trial.x)
-    root = Model.at(objective, trial, own).root if (root := whiten(trial.hessian)) is None else root
+    if (root := whiten(trial.hessian)) is None:
+        root = Model.at(objective, trial, filled(scales(trial.hessian), trial.x)).root
     step, usual = root @ -(trial.gradient @ root) * scale, move / steps * scale
     return trial if (abs(step - usual) < 0.2 * abs(usual) + 0.02 * abs(usual).max()).all() else None
 
