@@ -118,20 +118,23 @@ def test_what_collinear_columns_leave_estimable_is_right(rows):
         {},
         {"fixed": {"sigma": 2.0, "x1": 0.5}},
         {"prior": mlmap.priors.Normal(scale=0.1)},
+        {"prior": mlmap.priors.Laplace(scale=0.01), "fixed": {"sigma": 1.0}},
         {"weights": np.arange(200) % 4 / 3, "offset": np.arange(200) / 50, "intercept": False},
     ],
 )
-def test_many_responses_are_each_their_own_fit(keywords, random):
+@pytest.mark.parametrize("count", [12, 40])
+def test_many_responses_are_each_their_own_fit(keywords, count, random):
     X = random.normal(5, size=(200, 3))
     Y = X @ random.normal(size=(3, 40)) + random.normal(size=(200, 40)) * np.geomspace(1e-4, 9, 40)
-    batch = mlmap.regress(X, Y, **keywords)
+    batch = mlmap.regress(X, Y[:, :count], **keywords)
     assert len(batch._stack.fits) < 10  # the rest were solved together
-    for k in range(0, 40, 3):
+    for k in range(0, count, 3):
         single = mlmap.regress(X, Y[:, k], **keywords)
         assert_allclose(batch.coef.iloc[k], single.coef, rtol=1e-6)
         assert_allclose(batch.stderr()["coef"][k], single.stderr()["coef"], rtol=1e-5)
         assert_allclose(batch.log_likelihood[k], single.log_likelihood, rtol=1e-7)
         assert_allclose(batch.nobs[k], single.nobs, rtol=1e-15)
+        assert_allclose(batch[k].residuals(), single.residuals(), atol=1e-9)
 
 
 def test_exact_responses_among_many_are_at_their_boundary(random):

@@ -59,7 +59,7 @@ def spectra(n, p, classes):
 
     def by_sklearn(solver):
         def fit(tol):
-            model = linear_model.LogisticRegression(alpha=1 / n, solver=solver, tol=tol)
+            model = linear_model.LogisticRegression(alpha=1, solver=solver, tol=tol)
             return joined(model.set_params(max_iter=2000).fit(X, y))
 
         return ladder(fit) if loss else lambda: fit(1e-6)
@@ -129,7 +129,7 @@ def choosing_a_ridge(n=4000, p=60):
     )
     strengths = np.geomspace(1e4, 1e-2, 20)
     peer = linear_model.LogisticRegressionCV(
-        alphas=strengths / n, solver="newton-cholesky", scoring="neg_log_loss"
+        alphas=strengths, solver="newton-cholesky", scoring="neg_log_loss"
     )
     yield Job(
         f"ridge logistic path, 20 strengths, 5 folds, {n:,} × {p}",

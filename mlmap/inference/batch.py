@@ -37,10 +37,12 @@ class Stack:
             return values
         return pd.Series(values, fit._record.names).reindex(self.layout.names).to_numpy()
 
-    def enter(self, member: int, fit: Fit) -> None:
-        """Fill in a member from its own fit."""
+    def enter(self, member: int, fit: Fit, keep: bool = True) -> None:
+        """Fill in a member from its own fit, and `keep` that for whoever asks for the member."""
         record, errors = fit._record, fit._errors()
-        self.fits[member], self.status[member] = fit, record.status
+        self.status[member] = record.status
+        if keep:
+            self.fits[member] = fit
         self.values[member] = self.aligned(fit, record.values)
         self.stderr[member] = self.aligned(fit, fit._stderr(errors))
         self.log_likelihood[member], self.log_posterior[member] = (

@@ -8,26 +8,23 @@ import numpy as np
 import pandas as pd
 
 from mlmap import batching
-from mlmap.families.supports import SUPPORTS
 from mlmap.inference.batch import Batch, Stack
 from mlmap.inference.problem import Options
-from mlmap.objective.base import Array, Likelihood
-from mlmap.objective.data import as_column, is_frame, is_numeric, require_same_index
+from mlmap.objective.base import Array
+from mlmap.objective.data import require_same_index
 from mlmap.objective.derivatives import Block
 from mlmap.priors.terms import depends_on_rows, with_priors
-from mlmap.regression import starts
-from mlmap.regression.condensing import can_condense, condensed
 from mlmap.regression.model import Model
+from mlmap.regression.responses import Responses
 from mlmap.regression.result import RegressionFit
-from mlmap.regression.sources import Source, Subset
+from mlmap.regression.sources import Subset
 from mlmap.regression.specification import Keywords
 from mlmap.regression.steps import opened, solved
-from mlmap.regression.table import Dropped, Table
+from mlmap.regression.table import Table
 from mlmap.solvers.batched import Members
 from mlmap.solvers.progress import Progress
 
 _FEW = 32  # members, below which single fits are done before a batch would have compiled
-Stacked = Iterator[tuple[Array, Members]]
 
 
 class RegressionBatch(Batch):
@@ -64,7 +61,7 @@ def regress_many(
     """Fit each group that `by` makes, or else each column of the response."""
     quiet = replace(options, progress=False)
     members = (
-        _Columns(formula, data, keywords, intercept)
+        Responses(formula, data, keywords, intercept)
         if by is None
         else _Groups(formula, data, by, keywords, intercept)
     )
@@ -81,14 +78,19 @@ def regress_many(
         return fit
 
     with Progress(options.progress, total=stack.count) as progress:
-        if stack.count >= _FEW and _is_one_model(model):
+        if (by is None or stack.count >= _FEW) and _is_one_model(model):
             problem = with_priors(model.problem, model.assignment(keywords.prior))
-            for places, stacked in (
-                members.stacked(model) if batching.can_batch(problem, options) else ()
-            ):
-                nobs = stacked.block.weights.sum(1)
-                dof = nobs - (model.layout.size - 1) if model.is_least_squares else np.inf
-                batching.run_batch(stack, places, stacked, problem, options, progress, nobs, dof)
+            if stack.count >= _FEW and batching.can_batch(problem, options):
+                for places, stacked in members.stacked(model):
+                    nobs = stacked.block.weights.sum(1)
+                    dof = nobs - (model.layout.size - 1) if model.is_least_squares else np.inf
+                    batching.run_batch(
+                        stack, places, stacked, problem, options, progress, nobs, dof
+                    )
+            elif isinstance(members, Responses) and options.device in (None, "cpu"):
+                for place, fit in members.in_turn(model, problem):
+                    stack.enter(place, fit, keep=False)
+                    progress.step()
         batch = RegressionBatch(stack, members.labels, member, members.dropped.notes())
         batch._n_coef = model.n_coef
         return batching.completed(batch, single, progress)
@@ -155,7 +157,7 @@ class _Groups:
         self.dropped = model.sample.table.dropped
         return model
 
-    def stacked(self, model: Model) -> Stacked:
+    def stacked(self, model: Model) -> Iterator[tuple[Array, Members]]:
         table, y = model.sample.table, model.sample.columns["y"]
         ends = np.cumsum([0, *(len(self.rows[i]) for i in self.valid)])
         ends = ends if table.kept is None else np.searchsorted(table.kept, ends)
@@ -168,97 +170,3 @@ class _Groups:
                 block = Block(traced.constants, program.select(program.arrays, index), weights)
                 start = model.starts_for((y[part], part) for part in rows)
                 yield self.valid[chosen], Members(traced.graph, block, program.by_row, start)
-
-
-class _Columns:
-    """Members that share their rows, and each have a column of the response."""
-
-    def __init__(self, X: Any, Y: Any, keywords: Keywords, intercept: bool) -> None:
-        frame = Source(Y, "y") if is_frame(Y) else None
-        self.responses = (
-            [as_column(frame[name]).copy() for name in frame.names]
-            if frame
-            else list(np.array(as_column(Y)).T.copy())
-        )
-        self.labels = pd.Index(
-            list(frame.columns) if frame else range(len(self.responses)), name="group"
-        )
-        self.reader, source, _ = opened(X, self.responses[0], keywords, intercept)
-        whole = Table(source, self.reader.variables, {"y": self.responses[0]} | self.reader.extras)
-        require_same_index({"y": Y}, whole.index, "X")
-        self.source = Subset(
-            source, slice(None), {name: column.copy() for name, column in whole.columns.items()}
-        )
-        self.extras = {key: column.copy() for key, column in whole.extras.items() if column.ndim}
-
-    def table(self, i: int) -> Table:
-        return self.reader.gather(self.source, **self.extras | {"y": self.responses[i]})
-
-    def model(self, options: Options) -> Model:
-        """Return the model of the first, most complete column that can be read."""
-
-        def build(i: int) -> Model:
-            return Model(
-                self.reader.first(self.table(i)), self.reader.keywords, options, reusable=True
-            )
-
-        gaps = np.array([pd.isna(y).sum() for y in self.responses])
-        models = (batching.quietly(build, i) for i in np.argsort(gaps, kind="stable"))
-        model = next((model for model in models if isinstance(model, Model)), None) or build(0)
-        self.complete = (
-            np.flatnonzero(gaps == 0)
-            if "y" not in model.sample.table.dropped.by_column
-            else np.zeros(0, int)
-        )
-        self.dropped = model.sample.table.dropped
-        if gaps.any():
-            self.dropped = (
-                Dropped(of=(len(gaps) - 1) * self.dropped.of)
-                .plus(self.dropped)
-                .plus(Dropped(int(gaps.sum()), 0, {"y": int(gaps.sum())}))
-            )
-        return model
-
-    def stacked(self, model: Model) -> Stacked:
-        sample, support = model.sample, SUPPORTS[model.spec.family.support or "real"]
-        if (
-            model.observation.columns[1:] not in ((), ("var_weights",))
-            or model.spec.levels not in (None, [0, 1], [False, True])
-            or self.reader.keywords.censor
-        ):
-            return
-        kept = slice(None) if sample.table.kept is None else sample.table.kept
-        usable = [
-            i
-            for i in self.complete
-            if is_numeric(self.responses[i]) and support.holds(self.responses[i][kept]).all()
-        ]
-        if not usable:
-            return
-        Y = np.array([self.responses[i][kept] for i in usable], float)
-        rows, Y, start, batched = _shortened(model, Y)
-        program = rows.as_function().program
-        place = len(program.arrays) - len(sample.columns)  # the response is the first column
-        arrays = [Y if k == place else array for k, array in enumerate(program.arrays)]
-        weights = np.broadcast_to(1.0 if rows.weights is None else rows.weights, Y.shape)
-        block, own = Block(program.whole.constants, arrays, weights), [a is Y for a in arrays]
-        if len(Y):
-            yield np.array(usable)[batched], Members(program.whole.graph, block, own, start)
-
-
-def _shortened(model: Model, Y: Array) -> tuple[Likelihood, Array, Array, Array]:
-    """Return the fewest rows that serve these responses, the responses on them, and their starts.
-
-    The last array says which responses are among them. An exact fit is left to a single fit.
-    """
-    rows: Any = model.likelihood
-    suits = can_condense(model.sample, model.built, model.keywords, model.options)
-    whole = condensed(rows, None) if suits else None
-    if whole is None or (found := whole.responses(Y)) is None:
-        return rows, Y, model.starts_for((y, slice(None)) for y in Y), np.ones(len(Y), bool)
-    few, coefficients, sigma = found
-    noisy = ~starts.is_exact(sigma, Y)
-    if model.keywords.prior is not None:
-        return whole.few, few[noisy], model.starts_for((y, slice(None)) for y in Y)[noisy], noisy
-    shared = [np.log(sigma[noisy])] * len(model.observation.shared)
-    return whole.few, few[noisy], np.column_stack([coefficients[noisy], *shared]), noisy

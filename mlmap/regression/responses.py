@@ -1,0 +1,154 @@
+"""The members of a batch that share their rows, and each have a column of the response."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from mlmap import batching
+from mlmap.families.supports import SUPPORTS
+from mlmap.fitting import solve
+from mlmap.inference.problem import Options, Problem
+from mlmap.inference.result import Fit
+from mlmap.objective.base import Array
+from mlmap.objective.data import as_column, is_frame, is_numeric, require_same_index
+from mlmap.objective.derivatives import Block
+from mlmap.objective.linear import LinearLikelihood
+from mlmap.regression import starts
+from mlmap.regression.condensing import can_condense, condensed
+from mlmap.regression.model import Model
+from mlmap.regression.solved import SolvedRegression
+from mlmap.regression.sources import Source, Subset
+from mlmap.regression.specification import Keywords
+from mlmap.regression.steps import opened
+from mlmap.regression.table import Dropped, Table
+from mlmap.solvers.batched import Members
+
+
+class Responses:
+    """Each column of `Y` as a response to the same `X`."""
+
+    def __init__(self, X: Any, Y: Any, keywords: Keywords, intercept: bool) -> None:
+        frame = Source(Y, "y") if is_frame(Y) else None
+        self.responses = (
+            [as_column(frame[name]).copy() for name in frame.names]
+            if frame
+            else list(np.asarray(as_column(Y)).T.copy())
+        )
+        self.labels = pd.Index(
+            list(frame.columns) if frame else range(len(self.responses)), name="group"
+        )
+        self.reader, source, _ = opened(X, self.responses[0], keywords, intercept)
+        whole = Table(source, self.reader.variables, {"y": self.responses[0]} | self.reader.extras)
+        require_same_index({"y": Y}, whole.index, "X")
+        self.source = Subset(
+            source, slice(None), {name: column.copy() for name, column in whole.columns.items()}
+        )
+        self.extras = {key: column.copy() for key, column in whole.extras.items() if column.ndim}
+
+    def table(self, i: int) -> Table:
+        return self.reader.gather(self.source, **self.extras | {"y": self.responses[i]})
+
+    def model(self, options: Options) -> Model:
+        """Return the model of the first, most complete column that can be read."""
+
+        def build(i: int) -> Model:
+            return Model(
+                self.reader.first(self.table(i)), self.reader.keywords, options, reusable=True
+            )
+
+        gaps = np.array([pd.isna(y).sum() for y in self.responses])
+        models = (batching.quietly(build, i) for i in np.argsort(gaps, kind="stable"))
+        model = next((model for model in models if isinstance(model, Model)), None) or build(0)
+        self.complete = (
+            np.flatnonzero(gaps == 0)
+            if "y" not in model.sample.table.dropped.by_column
+            else np.zeros(0, int)
+        )
+        self.dropped = model.sample.table.dropped
+        if gaps.any():
+            self.dropped = (
+                Dropped(of=(len(gaps) - 1) * self.dropped.of)
+                .plus(self.dropped)
+                .plus(Dropped(int(gaps.sum()), 0, {"y": int(gaps.sum())}))
+            )
+        return model
+
+    def _usable(self, model: Model) -> tuple[Array, Array]:
+        """Return the members that the model's rows serve as they are, and their responses."""
+        table, support = model.sample.table, SUPPORTS[model.spec.family.support or "real"]
+        serves = (
+            model.observation.columns[1:] in ((), ("var_weights",))
+            and model.spec.levels in (None, [0, 1], [False, True])
+            and not self.reader.keywords.censor
+        )
+        places = np.array(
+            [i for i in self.complete if serves and is_numeric(self.responses[i])], int
+        )
+        kept = slice(None) if table.kept is None else table.kept
+        Y = np.array([self.responses[i][kept] for i in places], float).reshape(-1, table.n_rows)
+        valid = support.holds(Y).all(1)
+        return (places, Y) if valid.all() else (places[valid], Y[valid])
+
+    def stacked(self, model: Model) -> Iterator[tuple[Array, Members]]:
+        places, Y = self._usable(model)
+        if not len(Y):
+            return
+        rows, places, Y, start = _shortened(model, places, Y) or _Shared(
+            model.likelihood, places, Y, model.starts_for((y, slice(None)) for y in Y)
+        )
+        program = rows.as_function().program
+        place = len(program.arrays) - len(model.sample.columns)  # the response is the first column
+        arrays = [Y if k == place else array for k, array in enumerate(program.arrays)]
+        weights = np.broadcast_to(1.0 if rows.weights is None else rows.weights, Y.shape)
+        block, own = Block(program.whole.constants, arrays, weights), [a is Y for a in arrays]
+        yield places, Members(program.whole.graph, block, own, start)
+
+    def in_turn(self, model: Model, problem: Problem) -> Iterator[tuple[int, Fit]]:
+        """Yield the members that converge one by one on condensed rows, where there are such."""
+        if (
+            not _shares_products(model)
+            or (found := _shortened(model, *self._usable(model))) is None
+        ):
+            return
+        rows = found.rows
+        for place, y, start in zip(found.places, found.Y, found.start):
+            own = LinearLikelihood(
+                rows.density, rows.predictors, [y, *rows.columns[1:]], rows.weights
+            )
+            member = replace(problem, likelihood=own, start=start)
+            ended = batching.quietly(solve, member, model.options)
+            if not isinstance(ended, Exception) and ended[0].verdict.status == "converged":
+                done = SolvedRegression(member, ended[0], model)
+                yield place, Fit(done.record(own.total_weight, []), done)
+
+
+class _Shared(NamedTuple):
+    """Some members' responses on shared `rows`, and their starts."""
+
+    rows: Any
+    places: Array
+    Y: Array
+    start: Array
+
+
+def _shares_products(model: Model) -> bool:
+    return can_condense(model.sample, model.built, model.keywords, model.options)
+
+
+def _shortened(model: Model, places: Array, Y: Array) -> _Shared | None:
+    """Return the responses on condensed rows, if there are such, less any exact fit."""
+    whole = condensed(model.likelihood, None) if len(Y) and _shares_products(model) else None
+    if whole is None or (found := whole.responses(Y)) is None:
+        return None
+    noisy = ~starts.is_exact(found[2], Y)
+    few, coefficients, sigma = (part[noisy] for part in found)
+    if not len(few):
+        return None
+    if model.keywords.prior is None:
+        start = np.column_stack([coefficients, *[np.log(sigma)] * len(model.observation.shared)])
+    else:
+        start = model.starts_for((y, slice(None)) for y in Y)[noisy]
+    return _Shared(whole.few, places[noisy], few, start)
