@@ -11,10 +11,10 @@ from mlmap.solvers.conjugate import Preconditioner, conjugate_gradients
 from mlmap.solvers.local import (
     DEAD,
     EPS,
-    MISMATCH,
     Solution,
     filled,
     is_quadratic,
+    matches,
     probe_lengths,
     scales,
     signs,
@@ -121,9 +121,7 @@ def _run_away(objective: Objective, point: Point, peak: Array, unit: float, nois
             x[among] += length * move / scale[among]
             change = (objective.slope(x).gradient[among] / scale[among] - slopes[0]) / length
             # A NaN shows nothing, unless it cannot be another coordinate's doing.
-            fails &= np.where(
-                np.isnan(change), len(among) == 1, ~(abs(change - move) < MISMATCH * abs(move))
-            )
+            fails &= np.where(np.isnan(change), len(among) == 1, ~matches(change, move, move))
     return among[fails]
 
 
@@ -153,7 +151,7 @@ def split_wide(
             change = (
                 objective.slope(point.x + length * answer.move / scale).gradient / scale - slopes
             ) / length
-            wrong = ~(abs(change - move) < MISMATCH * abs(move))
+            wrong = ~matches(change, move, move)
             if not wrong.any():
                 return True
         loose = answer.move * wrong

@@ -52,11 +52,10 @@ def short_of_rounding(
     # Less than this does no harm to an edge, but may be what kept another verdict from being one.
     harmful = (1e-5 if outcome.verdict.cause == "edge" else 1e-8) + 1e3 * EPS * abs(outcome.value)
     suspects = order[journey[order] > _FAR][:_SUSPECTS]
-    together = unit_columns(len(x), suspects).sum(1) * (x - origin) / _STRIDES
-    if len(suspects) > 2 and _noise(problem, x, together) < harmful / 10:
+    strides = unit_columns(len(x), suspects).T * (x - origin) / _STRIDES
+    if len(suspects) > 2 and _noise(problem, x, strides.sum(0)) < harmful / 10:
         return outcome
-    for i in suspects:
-        stride = unit_columns(len(x), np.array([i]))[:, 0] * (x - origin) / _STRIDES
+    for i, stride in zip(suspects, strides):
         noise = _noise(problem, x, stride)
         back = _retreat(problem, x, stride) if noise > harmful else 0
         # Noise that is the same further back comes from another coordinate.

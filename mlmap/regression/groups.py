@@ -24,7 +24,7 @@ from mlmap.regression.table import Table
 from mlmap.solvers.batched import Members
 from mlmap.solvers.progress import Progress
 
-_FEW = 32  # members, below which single fits are done before a batch would have compiled
+_FEW = 32  # members, below which single fits are too quick to be worth compiling a batch
 
 
 class RegressionBatch(Batch):

@@ -150,5 +150,5 @@ def _shortened(model: Model, places: Array, Y: Array) -> _Shared | None:
     if model.keywords.prior is None:
         start = np.column_stack([coefficients, *[np.log(sigma)] * len(model.observation.shared)])
     else:
-        start = model.starts_for((y, slice(None)) for y in Y)[noisy]
+        start = model.starts_for((y, slice(None)) for y in Y[noisy])
     return _Shared(whole.few, places[noisy], few, start)

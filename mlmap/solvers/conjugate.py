@@ -53,15 +53,14 @@ def conjugate_gradients(
     scale: Array,
     slopes: Array,
     tolerance: float,
-    radius: float = np.inf,
-    preconditioner: Preconditioner | None = None,
+    radius: float,
+    guide: Preconditioner,
 ) -> Step:
     """Minimise the scaled quadratic until the residual is `tolerance` or the step `radius`.
 
-    Along negative curvature the step runs to the radius (Steihaug). With no radius, the
+    Along negative curvature the step runs to the radius (Steihaug). If that is infinite, the
     direction of negative or no curvature is returned as the residual.
     """
-    guide = preconditioner or Preconditioner()
     move, residual, gain = np.zeros_like(slopes), -slopes, 0.0
     direction = guide(residual, scale)
     size = residual @ direction

@@ -168,6 +168,11 @@ def can_probe(move: Any, slope: Any) -> Any:
     return ((sizes > _SHORTEST / 2) & (sizes > 10 * slope) & (sizes < _LONGEST)).all()
 
 
+def matches(change: Any, expected: Any, move: Any) -> Any:
+    """Return in which entries a `move` changed the slope much as `expected`."""
+    return abs(change - expected) < MISMATCH * abs(move)
+
+
 def agrees(change: Any, expected: Any, move: Any) -> Any:
-    """Whether a `move` changed the slope much as `expected`."""
-    return (abs(change - expected) < MISMATCH * abs(move)).all()
+    """Whether every entry `matches`."""
+    return matches(change, expected, move).all()
