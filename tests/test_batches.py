@@ -226,6 +226,25 @@ def test_seats_are_reused_beside_members_that_fail_or_never_finish(random, monke
     assert_allclose(np.concatenate(waits), before, rtol=0)
 
 
+def test_a_step_that_overshoots_hugely_is_taken_back(random, monkeypatch):
+    def decay(p, data):
+        return norm.logpdf(data[1], p["a"] * jnp.exp(-p["b"] * data[0]), p["s"])
+
+    x, (a, b) = np.linspace(0, 10, 60), random.uniform([1, 0.3], [4, 1], (400, 2)).T
+    Y = a[:, None] * np.exp(-np.outer(b, x)) + 0.05 * random.normal(size=(400, 60))
+    monkeypatch.setattr("mlmap.many.interface.fitted", None)  # so no member can be fitted alone
+    batch = mlmap.fit_many(decay, {"a": 1.0, "b": 1.0, "s": positive(1.0)}, [(x, y) for y in Y])
+    assert batch.converged.all()
+    assert (abs(batch.params["b"] - b) < 5 * batch.stderr()["b"]).all()
+
+
+def test_listed_data_sets_may_each_be_held_in_another_form():
+    y = np.array([1.0, 2.0, 6.0])
+    forms = [y, y + 1, y.astype(">f8"), y.astype(int), y.astype(object), list(y), pd.Series(y)]
+    batch = mlmap.fit_many(lambda m, d: norm.logpdf(d["y"], m), 0.0, [{"y": f} for f in forms])
+    assert_allclose(batch.params, [3, 4, 3, 3, 3, 3, 3])
+
+
 def test_an_interrupt_stops_every_thread(random, monkeypatch):
     steps = itertools.count()
 

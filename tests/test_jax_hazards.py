@@ -346,6 +346,25 @@ def test_xlogy_takes_whole_numbers(dtype):
     assert_allclose([fit.params, fit.stderr()], [0.25, (0.25 * 0.75 / 4) ** 0.5], rtol=1e-7)
 
 
+COUNTS = np.array([1, 1, 3, 2, 5])
+
+
+@pytest.mark.parametrize(
+    ("log_likelihood", "rate"),
+    [
+        (lambda p, k: xlogy(COUNTS, p) - p, COUNTS.mean()),
+        (lambda p, k: xlogy(2, p) - p * k, 2 / COUNTS.mean()),
+        (lambda p, k: xlogy(k > 1, p) - p, 0.6),
+        (lambda p, k: xlogy(k, p) - p + jnp.zeros(6)[k], COUNTS.mean()),
+        (lambda p, k: xlogy(p, COUNTS) - p**2 / 2, np.log(COUNTS).mean()),
+        (lambda p, k: jax.vmap(lambda one: xlogy(one, p * Y[:3] ** 2))(k).mean(1) - p, 2.4),
+    ],
+    ids=["closure", "literal", "comparison", "also an index", "second argument", "mapped"],
+)
+def test_xlogy_takes_whole_numbers_from_anywhere(log_likelihood, rate):
+    assert_allclose(mlmap.fit(log_likelihood, mlmap.positive(1.0), COUNTS).params, rate, rtol=1e-7)
+
+
 def test_data_may_hold_a_random_key():
     def log_likelihood(mean, data):
         return -((data["y"] + 1e-9 * jax.random.normal(data["key"], (3,)) - mean) ** 2)

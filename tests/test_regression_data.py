@@ -136,6 +136,14 @@ def test_every_kind_of_text_gives_one_fit(small, column):
         assert_allclose(fit.predict({"g": pd.Categorical(["c", "a"], ["c", "a"])}), [5.5, 1.5])
 
 
+@pytest.mark.parametrize("frame", [pl.DataFrame, pa.table])
+def test_text_with_gaps_and_accents_is_coded_as_in_pandas(frame):
+    data = {"g": ["é", "Z", None, "a", "", "é", "Z", "a", "", "😀"], "y": np.arange(10.0) ** 2}
+    with pytest.warns(FitWarning, match="Dropped 1 of 10"):
+        ours, theirs = (mlmap.regress("y ~ g", make(data)).coef for make in (frame, pd.DataFrame))
+    pd.testing.assert_series_equal(ours, theirs)
+
+
 @pytest.mark.parametrize("values", [["1.5", "2", "10"], ["1,5", "2,0", "10"], ["1.5", "2", "n/a"]])
 def test_numbers_held_as_text_warn_before_becoming_levels(small, values):
     small["z"] = values * 2

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import jax
 import numpy as np
 import pandas as pd
 
@@ -16,6 +17,7 @@ from mlmap.objective.data import (
     check_weights,
     columns_of,
     is_frame,
+    is_real,
     require_same_index,
 )
 from mlmap.objective.derivatives import Block
@@ -45,13 +47,10 @@ def split(data: Any, by: Any, weights: Any) -> tuple[pd.Index, list[One]]:
     if isinstance(data, list) and by is None:
         if not isinstance(weights, str | None):
             _require_length(weights, len(data))
-        sets = [Dataset(one) for one in data]
         each = (
             [_column(one, weights) for one in data] if isinstance(weights, str | None) else weights
         )
-        return pd.RangeIndex(len(data), name="group"), [
-            One(s, s.arrays, w) for s, w in zip(sets, each)
-        ]
+        return pd.RangeIndex(len(data), name="group"), list(_listed(data, each))
     whole = Dataset(data)
     lengths = {len(array) for array in whole.arrays if array.ndim}
     places: Sequence[Any]
@@ -80,6 +79,18 @@ def split(data: Any, by: Any, weights: Any) -> tuple[pd.Index, list[One]]:
         )
         for place in places
     ]
+
+
+def _listed(data: list[Any], weights: Sequence[Any]) -> Iterator[One]:
+    """Yield the data sets. Those that hold only plain arrays need no reading, beyond the first."""
+    structures: dict[Any, Dataset] = {}
+    for one, its_weights in zip(data, weights):
+        arrays, treedef = jax.tree.flatten(one, lambda node: isinstance(node, list))
+        if all(type(a) is np.ndarray and is_real(a.dtype) and a.dtype.isnative for a in arrays):
+            structure = structures[treedef] = structures.get(treedef) or Dataset(one)
+            yield One(structure, arrays, its_weights)
+        else:
+            yield One(structure := Dataset(one), structure.arrays, its_weights)
 
 
 def _column(data: Any, name: str | None) -> Any:

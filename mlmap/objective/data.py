@@ -77,9 +77,11 @@ def as_column(values: Any) -> Any:
         values = nw.from_native(values, series_only=True)
     if isinstance(values, nw.Series):
         if values.dtype == nw.Enum:
-            return pd.Categorical(values.to_list(), list(values.dtype.categories))
+            return _coded(values.cast(nw.String), list(values.dtype.categories))
         if values.dtype == nw.Categorical:  # its order is an accident of the rows
             values = values.cast(nw.String)
+        if values.dtype == nw.String and (levels := values.drop_nulls().unique().sort().to_list()):
+            return _coded(values, levels)
         values = values.to_numpy()
     if isinstance(values, np.ma.MaskedArray):
         values = np.array(values.tolist(), object) if values.mask.any() else values.data
@@ -100,6 +102,12 @@ def as_column(values: Any) -> Any:
     if not array.dtype.isnative:  # as from a FITS file
         array = array.astype(array.dtype.newbyteorder())
     return _from_objects(array) if array.dtype.kind in "OUST" else array
+
+
+def _coded(text: nw.Series[Any], levels: list[str]) -> pd.Categorical:
+    """Return text as levels, without making a Python object of each row."""
+    codes = text.replace_strict(levels, range(len(levels)), default=-1, return_dtype=nw.Int32)
+    return pd.Categorical.from_codes(codes.to_numpy(), pd.Index(levels, object))
 
 
 def _is_ragged_list(values: Any) -> bool:

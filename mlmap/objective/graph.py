@@ -21,9 +21,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from mlmap.objective.special import log_beta
+from mlmap.objective.substitutes import JAX_FOLDER, body_of
 
-_LIBRARIES = (str(Path(jax.__file__).parent), str(Path(__file__).parents[1] / "objective"))
+_LIBRARIES = (JAX_FOLDER, str(Path(__file__).parent))
 # JAX traces a custom derivative rule at its first use, and fails if two threads are the first.
 differentiating = threading.RLock()
 FACTORINGS = ("cholesky", "eigh", "lu", "triangular_solve")
@@ -227,8 +227,8 @@ def flatten(jaxpr: Any) -> tuple[Graph, list[Any]]:
 
         for eqn in body.eqns:
             given = tuple(map(number, eqn.invars))
-            if eqn.primitive.name == "jit":
-                results = inline(_body(eqn), given)
+            if (inner := body_of(eqn)) is not None:
+                results = inline(inner, given)
             else:
                 results = [new(var.aval) for var in eqn.outvars]
                 graph.ops.append(Op(eqn.primitive, eqn.params, given, tuple(results)))
@@ -240,29 +240,6 @@ def flatten(jaxpr: Any) -> tuple[Graph, list[Any]]:
     captured = constants.copy()
     constants.clear()  # `inline` is a cycle, and would keep JAX's float64 form of each array alive
     return graph.pruned(), captured
-
-
-def _body(call: Any) -> Any:
-    """Return the jaxpr of an inner ``jit``, or a shorter one with the same values.
-
-    JAX's ``betaln``, which is behind its t, beta and negative binomial densities, has 900
-    operations. Their derivatives take seconds to compile.
-    """
-    body = call.params["jaxpr"]
-    if call.params["name"] != "_betaln" or (len(call.invars), len(call.outvars)) != (2, 1):
-        return body
-    *given, result = avals = [var.aval for var in (*call.invars, *call.outvars)]
-    # Under `vmap` the axes may not line up as they do in broadcasting.
-    aligned = result.ndim == len(set(result.shape)) and all(
-        not a.ndim
-        or (a.ndim == result.ndim and all(n in (1, m) for n, m in zip(a.shape, result.shape)))
-        for a in given
-    )
-    is_jaxs = _LIBRARIES[0] in body.debug_info.func_src_info
-    if not (is_jaxs and aligned and all(a.dtype == np.float64 for a in avals)):
-        return body
-    with jax.enable_x64(True):
-        return log_beta.trace(*given).jaxpr
 
 
 def trace(function: Callable[..., Any], *arguments: Any) -> tuple[Graph, list[Any]]:

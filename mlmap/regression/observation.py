@@ -196,6 +196,11 @@ class Observation:
         mass, mean, _ = self.moments(predictors, shared, columns)
         return jnp.where(abs(mass - 1) < 1e-6, mean / mass, np.nan)
 
+    def chances(self, predictors: Slots, shared: Slots, columns: Slots) -> Any:
+        """Return the probability of each level of a categorical family."""
+        density = self._density(self.values(predictors, shared, columns))
+        return jnp.exp(jax.vmap(density)(jnp.arange(float(self.terms))))
+
     def information(self, predictors: Slots, shared: Slots, columns: Slots) -> Any:
         """Return the expected information, for each pair of slots, from the density alone."""
         k, slots = len(predictors), jnp.stack([*predictors, *shared])

@@ -87,11 +87,11 @@ def fitted_on(spec: Specification, values: Array, table: Table, curve: Any) -> F
 
 def means(fitted: Fitted, record: Record, errors: Callable[[], Errors] | None) -> Array:
     """Return the mean, or each level's probability, as lines; NaN where the data do not decide."""
-    levels = range(len(fitted.spec.levels or ()) if fitted.spec.family.support == "category" else 1)
-    result = np.array([fitted.mean(0, level)[0] for level in levels])
+    categorical = fitted.spec.family.support == "category"
+    result = fitted.evaluate(Observation.chances) if categorical else fitted.mean()
     if record.null.size and errors:
         unknown = np.zeros(fitted.n_rows, bool)
-        for slopes in (fitted.mean(1, level)[1:] for level in levels):
+        for slopes in (fitted.mean(1, level)[1:] for level in range(len(result))):
             unknown |= fitted.spread(slopes, record.null) > fitted.spread(slopes, errors().root)
         if unknown.any():
             warn(

@@ -68,7 +68,8 @@ def advanced(line: Any, found: Any) -> Any:
     finite = jnp.isfinite(value + gradient.sum() + hessian.sum())
     step, first = state.trial - state.x, jnp.isinf(state.value)
     promised = -step @ (state.gradient + state.hessian @ step / 2)
-    ratio = jnp.where(promised < 1e3 * EPS * abs(value), 1.0, (state.value - value) / promised)
+    gain, rounding = state.value - value, 1e3 * EPS * abs(state.value)
+    ratio = jnp.where((promised < rounding) & (gain > -1e6 * rounding), 1.0, gain / promised)
     ratio = jnp.where(finite, ratio, 0.0)
     taken = (state.phase == _SEARCHING) & finite & (first | (ratio > 1e-4))
     # The witness is the probe of `is_quadratic`, or until then the start of the last long step.
