@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlmap.objective.base import Array, Line, Objective
+from mlmap.objective.base import Array, Objective
 from mlmap.objective.compiling import compiled
 from mlmap.objective.data import Dataset
 from mlmap.objective.function import FunctionLikelihood
 from mlmap.objective.graph import trace
 from mlmap.objective.parameters import Layout, Shape
+from mlmap.objective.polynomials import Line
 from mlmap.objective.program import Program
 
 

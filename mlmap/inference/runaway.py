@@ -12,32 +12,14 @@ from scipy.linalg import null_space
 
 from mlmap.inference.problem import Problem
 from mlmap.inference.verdict import Outcome, Verdict
-from mlmap.objective.base import Array, Curvature, Objective, Point, unit_columns
+from mlmap.objective.base import Array, unit_columns
+from mlmap.objective.polynomials import Parabolas
 from mlmap.solvers.local import EPS
 
 _FAR = 5.0  # from its start, past which a coordinate is a suspect
 _SUSPECTS, _STRIDES = 4, 32
 _FADED = 1.0  # nats gained by a stride
 _STIFFNESS = 1e18  # enough that a pinned coordinate keeps its last digit
-
-
-class _Pins(Objective):
-    """Stiff springs that hold the `axes` where they are in `x`, under any solver."""
-
-    def __init__(self, x: Array, axes: list[int]) -> None:
-        self.x, self.size, self.bends = x, len(x), np.zeros(len(x))
-        self.bends[axes] = _STIFFNESS
-
-    def slope(self, x: Array) -> Point:
-        tension = self.bends * (x - self.x)
-        return Point(x, float(tension @ (x - self.x)) / 2, tension)
-
-    def expand(self, x: Array) -> Point:
-        return self.slope(x)._replace(hessian=np.diag(self.bends))
-
-    def curvature(self, x: Array) -> Curvature:
-        bends = self.bends
-        return Curvature(lambda v: bends[:, None] * v, bends.copy, lambda at: np.diag(bends[at]))
 
 
 def short_of_rounding(
@@ -63,7 +45,8 @@ def short_of_rounding(
             x, axes = x - back * stride, [*axes, int(i)]
     if not axes:
         return outcome
-    pinned = solve(replace(problem, start=x, warm=True, priors=[*problem.priors, _Pins(x, axes)]))
+    pins = Parabolas(_STIFFNESS * np.isin(np.arange(len(x)), axes), x)  # which any solver obeys
+    pinned = solve(replace(problem, start=x, warm=True, priors=[*problem.priors, pins]))
     return outcome if pinned.verdict.failed else _as_edge(problem, pinned, axes)
 
 

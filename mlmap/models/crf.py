@@ -10,8 +10,9 @@ from mlmap.errors import listing
 from mlmap.models import chains, penalty, tokens
 from mlmap.models.base import Model, learnt
 from mlmap.models.scaling import Counts
-from mlmap.objective.base import Array, Held, Line, Objective, Sum
+from mlmap.objective.base import Array, Held, Objective, Sum
 from mlmap.objective.pieces import Sparse
+from mlmap.objective.polynomials import Line
 from mlmap.objective.products import ProductObjective, Share
 from mlmap.objective.staging import evaluate
 from mlmap.objective.workers import thread_count

@@ -304,41 +304,6 @@ class Held(Objective):
         )
 
 
-class Line(Objective):
-    """The linear function ``weights @ x + constant``."""
-
-    def __init__(self, weights: Array, constant: float) -> None:
-        self.weights, self.constant, self.size = weights, constant, len(weights)
-
-    def slope(self, x: Array) -> Point:
-        return Point(x, float(self.weights @ x + self.constant), self.weights)
-
-    def expand(self, x: Array) -> Point:
-        return self.slope(x)._replace(hessian=np.zeros((self.size, self.size)))
-
-    def curvature(self, x: Array) -> Curvature:
-        return Curvature.none(self.size)
-
-
-class Quadratic(Objective):
-    """The quadratic that has the value, the gradient and the Hessian of `point`."""
-
-    def __init__(self, point: Point) -> None:
-        self.point, self.size = point, len(point.x)
-
-    def slope(self, x: Array) -> Point:
-        centre, value, gradient, hessian = self.point
-        change = hessian @ (x - centre)
-        return Point(x, float(value + (gradient + change / 2) @ (x - centre)), gradient + change)
-
-    def expand(self, x: Array) -> Point:
-        return self.slope(x)._replace(hessian=self.point.hessian)
-
-    def curvature(self, x: Array) -> Curvature:
-        hessian = self.point.hessian
-        return Curvature(hessian.dot, hessian.diagonal, lambda index: hessian[np.ix_(index, index)])
-
-
 def is_even(weights: Array) -> bool:
     """Whether `weights` is one number above zero, broadcast to all rows: then none need be read."""
     return weights.strides == (0,) and bool(weights[:1].any())

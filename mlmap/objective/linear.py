@@ -18,7 +18,6 @@ from mlmap.objective.base import (
     Likelihood,
     Objective,
     Point,
-    Quadratic,
     Sum,
     add_points,
     times_weights,
@@ -31,6 +30,7 @@ from mlmap.objective.graph import frozen
 from mlmap.objective.guides import guide_of
 from mlmap.objective.kernel import RowDensity
 from mlmap.objective.pieces import Dense, Rows
+from mlmap.objective.polynomials import Quadratic
 from mlmap.objective.program import Program
 from mlmap.objective.workers import (
     WORTH_THREADS,

@@ -61,6 +61,10 @@ class Prior:
         """Return the strength and the centre of the L1 term."""
         return 0.0, 0.0
 
+    def _vertex(self) -> Any:
+        """Return where the smooth part peaks, if it is a parabola, and otherwise NaN."""
+        return np.nan
+
     def _flat(self) -> Any:
         """Return where the prior says nothing, and so adds nothing."""
         return getattr(self, "scale", 1.0) == np.inf
@@ -137,6 +141,9 @@ class Normal(Prior):
     def _settings(self) -> tuple[Any, ...]:
         return self.loc, self.scale
 
+    def _vertex(self) -> Any:
+        return self.loc
+
 
 @dataclass(frozen=True, eq=False)
 class Laplace(Prior):
@@ -208,6 +215,9 @@ class ElasticNet(Prior):
 
     def _sharp(self) -> tuple[Any, Any]:
         return self.l1, 0.0
+
+    def _vertex(self) -> Any:
+        return 0.0
 
     def _flat(self) -> Any:
         return self.l1 + self.l2 == 0

@@ -10,13 +10,13 @@ import numpy as np
 from mlmap.errors import listing
 from mlmap.inference.problem import Problem
 from mlmap.inference.quantities import of_natural_values
-from mlmap.objective.base import Array
+from mlmap.objective.base import Array, Objective
 from mlmap.objective.chain import Predictor
 from mlmap.objective.design import Design
 from mlmap.objective.kernel import RowDensity
 from mlmap.objective.linear import LinearLikelihood
-from mlmap.objective.parameters import Layout
 from mlmap.objective.pieces import Codes
+from mlmap.objective.polynomials import Parabolas
 from mlmap.priors.densities import Jeffreys, Laplace, Prior
 from mlmap.solvers.proximal import Lasso
 
@@ -81,42 +81,44 @@ def with_priors(problem: Problem, assignment: Assignment) -> Problem:
         try:
             flat, l1, loc, *settings = (
                 np.full(entries.shape, setting)
-                for setting in (prior._flat(), *prior._sharp(), *prior._settings())
+                for setting in (prior._flat(), *prior._sharp(), prior._vertex(), *prior._settings())
             )
         except ValueError:
             names = listing(layout.names[i] for i in entries)
             raise ValueError(
                 f"{prior} needs one setting, or one for each of {len(entries)}: {names}."
             ) from None
-        origin = layout.lines[1]
-        wanted = ~flat & ~layout.held[entries]
-        plain = wanted & np.isinf(layout.bounds[:, entries]).all(0) & np.isfinite(origin[entries])
+        places, wanted = layout.plain_places[entries], ~flat & ~layout.held[entries]
+        plain = wanted & (places >= 0)
         sharp = plain & (l1 > 0)
-        coordinates = _coordinates(layout, entries[sharp])
-        strength[coordinates], centre[coordinates] = l1[sharp], loc[sharp]
+        strength[places[sharp]], centre[places[sharp]] = l1[sharp], loc[sharp]
         if isinstance(prior, Laplace):  # its smooth part is only a constant
             constant += float(np.log(2 / l1[sharp]).sum())
         elif plain.any():
-            alike.setdefault(prior._smooth, []).append([v[plain] for v in (entries, *settings)])
+            alike.setdefault(prior._smooth, []).append([v[plain] for v in (places, *settings)])
         if (wanted & ~plain).any():
             terms.append(_on_constrained(problem, prior, entries, wanted & ~plain))
-    terms += [_on_plain(layout, smooth, parts) for smooth, parts in alike.items()]
+    terms += [_on_plain(layout.size, smooth, parts) for smooth, parts in alike.items()]
     lasso = Lasso(strength, centre, constant) if strength.any() else None
     return replace(problem, priors=terms, lasso=lasso)
 
 
-def _coordinates(layout: Layout, entries: Array) -> Array:
-    """Return the places in the free vector of plain values, which under a prior are not mixed."""
-    matrix = layout.lines[0]
-    assert (matrix.indptr[entries + 1] - matrix.indptr[entries] == 1).all()
-    return matrix.indices[matrix.indptr[entries]].astype(int)
+def _on_plain(size: int, smooth: Callable[..., Any], parts: list[list[Array]]) -> Objective:
+    places, vertices, *settings = map(np.concatenate, zip(*parts))
+    predictor = Predictor(Design([Codes(places, size)], len(places)))
+    rows = LinearLikelihood(_density(smooth, len(settings)), [predictor], settings)
+    return rows if np.isnan(vertices).any() else _Quadratic(rows, places, vertices)
 
 
-def _on_plain(layout: Layout, smooth: Callable[..., Any], parts: list[list[Array]]) -> Any:
-    entries, *settings = map(np.concatenate, zip(*parts))
-    piece = Codes(_coordinates(layout, entries), layout.size)
-    predictor = Predictor(Design([piece], piece.n_rows))
-    return LinearLikelihood(_density(smooth, len(settings)), [predictor], settings)
+class _Quadratic(Parabolas):
+    """A prior whose `rows` are parabolas, and so are differentiated once, at their vertices."""
+
+    def __init__(self, rows: LinearLikelihood, places: Array, vertices: Array) -> None:
+        values, _, seconds = rows.density(2, [vertices, *rows.columns], np.zeros(0), len(places))
+        bends, centre = np.zeros((2, rows.size))
+        bends[places], centre[places] = -seconds, vertices
+        super().__init__(bends, centre, -float(values.sum()))
+        self.as_function = rows.as_function
 
 
 def _on_constrained(problem: Problem, prior: Prior, entries: Array, chosen: Array) -> Any:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlmap.objective.base import Array, Line, Objective, Point, Quadratic, Sum
+from mlmap.objective.base import Array, Objective, Point, Sum
+from mlmap.objective.polynomials import Line, Quadratic
 from mlmap.solvers.local import EPS, blur, whiten
 from mlmap.solvers.orthants import sparse_step
 from mlmap.solvers.progress import Progress

@@ -17,7 +17,7 @@ from mlmap.objective.graph import Graph
 from mlmap.solvers.local import EPS, agrees, can_probe, filled, signs
 from mlmap.solvers.trust_region import LEAP, descent, first_radius, resized
 
-_CLOSE, _PROBE, _CONDITION = 1e-13, 1e-3, 1e-7
+_CLOSE, _FADED, _PROBE, _CONDITION = 1e-13, 1e-6, 1e-3, 1e-7
 _SEARCHING, _PROBING, CLEAR, _DOUBTFUL = range(4)
 
 
@@ -84,7 +84,8 @@ def advanced(line: Any, found: Any) -> Any:
     x, value, gradient, hessian = (
         jnp.where(taken, *pair) for pair in zip((state.trial, value, gradient, hessian), state)
     )
-    peak = jnp.maximum(state.peak, jnp.sqrt(abs(jnp.diag(hessian))))
+    current = jnp.sqrt(abs(jnp.diag(hessian)))
+    peak = jnp.maximum(state.peak, current)
     scale = filled(peak, x, jnp)
     values, vectors = jnp.linalg.eigh(hessian / scale / scale[:, None])
     slopes, convex = gradient / scale @ vectors, values[0] > 0
@@ -96,7 +97,8 @@ def advanced(line: Any, found: Any) -> Any:
     length = jnp.linalg.norm(step * filled(state.peak, state.x, jnp))
     opening = jnp.where(state.radius > 0, state.radius, opening)
     radius = jnp.where(first, opening, resized(state.radius, length, ratio, jnp))
-    root = vectors / scale[:, None] / jnp.sqrt(values)
+    # Symmetric, so that a probe moves each uncoupled coordinate in full. Eigenvectors may mix them.
+    root = vectors / jnp.sqrt(values) @ vectors.T / scale[:, None]
     # Close, or after a step so small that Newton's method must have squared it, at rounding level.
     left, unit = (slopes**2 / values).sum(), jnp.minimum(abs(value), 1.0)
     close = convex & (
@@ -109,7 +111,11 @@ def advanced(line: Any, found: Any) -> Any:
     move = (witness - x) @ hessian @ root
     holds = can_probe(move, abs(gradient @ root).max())
     holds &= agrees((its_gradient - gradient) @ root, move, move)
-    lost = (first & ~finite) | (close & ~(values[0] > _CONDITION))
+    # A coordinate that runs away loses its curvature, and gains about as much as it leaves.
+    crawls = taken & ~close & (left < promised) & (promised < jnp.minimum(2 * left, _FADED * unit))
+    lost = (first & ~finite) | crawls | (close & ~(values[0] > _CONDITION))
+    # The curvature of a far start is forgotten well before the end, or it would seem to be lost.
+    peak = jnp.where(convex & (left > 0.01) & (left < 100), current, peak)
     phase = jnp.select(
         [lost, (close | probed) & holds, probed, close],
         [_DOUBTFUL, CLEAR, _DOUBTFUL, _PROBING],

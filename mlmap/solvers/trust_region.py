@@ -68,6 +68,7 @@ class Model(NamedTuple):
     directions: Array
     slopes: Array
     root: Array  # of the inverse Hessian, with its eigenvalues taken as positive
+    is_bowl: bool = True
 
     @classmethod
     def at(cls, objective: Objective, point: Point, scale: Array) -> Model:
@@ -77,7 +78,7 @@ class Model(NamedTuple):
         live = ~dead(values, slopes, point, scale)
         values, directions = values[live], directions[:, live]
         root = directions / np.sqrt(np.maximum(abs(values), 1e-300))
-        return cls(values, directions, slopes[live], root)
+        return cls(values, directions, slopes[live], root, bool((values > 0).all()))
 
     @classmethod
     def in_plane(cls, point: Point, scale: Array, plain: _Plain) -> Model:
@@ -165,13 +166,13 @@ def trust_region(
             scale = np.clip(reach / (LEAP * (1 + abs(point.x))), scale, 1e8 * scale)
         model = _model(objective, point, scale, reach, bold)
         decrement = _decrement(model, point)
-        if decrement < enough * unit and (isinstance(model, _Plain) or (model.values > 0).all()):
+        if decrement < enough * unit and (isinstance(model, _Plain) or model.is_bowl):
             break
         # Where gains fade away, rounding takes over. Its false gains must not draw the search on.
         if fading < _FADED * unit and not decrement < 0.7 * fading:
             return Solution(last, peak)
         if may_leap and (
-            steps := _steps_left([before, last, point], scale, decrement, fading, unit)
+            steps := _steps_left([before, last, point], scale, decrement, fading, unit, enough)
         ):
             may_leap, move = False, steps * (point.x - last.x)
             if (far := _leap(objective, point, move, steps, scale)) is not None:
@@ -203,18 +204,19 @@ def trust_region(
 
 
 def _steps_left(
-    path: list[Point], scale: Array, decrement: float, before: float, unit: float
+    path: list[Point], scale: Array, decrement: float, before: float, unit: float, enough: float
 ) -> float:
     """Return how many more steps would end a run along an exponential tail, or 0 if it is none.
 
     There each of Newton's steps is like the last, and leaves the same share of the gain.
     """
-    if not (1e4 * CLOSE * unit < decrement < _TAIL * unit and 0.3 < decrement / before < 0.45):
+    goal = max(30 * CLOSE, enough) * unit
+    if not (300 * goal < decrement < _TAIL * unit and 0.3 < decrement / before < 0.45):
         return 0.0
     first, second = np.diff([point.x for point in path], axis=0) * scale
     if not np.linalg.norm(second - first) < 0.02 * np.linalg.norm(second):
         return 0.0
-    return math.log(30 * CLOSE * unit / decrement) / math.log(decrement / before)
+    return math.log(goal / decrement) / math.log(decrement / before)
 
 
 def _leap(
@@ -270,6 +272,8 @@ def _search(
             finite = trial.finite
         radius = float(resized(radius, length, ratio if finite else 0.0))
         if ratio > 1e-4 and finite:
+            if model.is_bowl:  # which errs by the square of the length
+                radius = max(radius, length * (0.02 / (abs(ratio - 1) + 1e-5)) ** 0.5)
             return trial, radius, bool(newton)
 
 
