@@ -18,7 +18,7 @@ from mlmap.objective.special import (
 )
 
 
-def _spread(y: Any) -> float:
+def spread_of(y: Any) -> float:
     """Return the standard deviation, which for a constant is 0 and not the rounding of its mean."""
     gaps = y - y[0]
     gaps = gaps - gaps.sum() / len(y)
@@ -26,7 +26,7 @@ def _spread(y: Any) -> float:
 
 
 def _mean_and_sigma(y: Any) -> dict[str, Any]:
-    return {"mean": y.mean(), "sigma": _spread(y) or abs(y[0]) or 1.0}
+    return {"mean": y.mean(), "sigma": spread_of(y) or abs(y[0]) or 1.0}
 
 
 def _scaled_sigma(weight: Any, sigma: Any) -> dict[str, Any]:
@@ -64,7 +64,7 @@ def _robust_start(y: Any) -> dict[str, Any]:
     centre = np.median(y)
     return {
         "mean": centre,
-        "sigma": 1.5 * np.median(abs(y - centre)) or _spread(y) or 1.0,
+        "sigma": 1.5 * np.median(abs(y - centre)) or spread_of(y) or 1.0,
         "df": 5.0,
     }
 
@@ -112,7 +112,7 @@ gamma = Family(
     {"mean": "log", "shape": "log"},
     name="gamma",
     support="positive",
-    start=lambda y: {"mean": y.mean(), "shape": 1 / (_spread(y / y.mean()) ** 2 or 1.0)},
+    start=lambda y: {"mean": y.mean(), "shape": 1 / (spread_of(y / y.mean()) ** 2 or 1.0)},
     mean=lambda mean: mean,
     distribution=lambda stats, mean, shape: stats.gamma(shape, scale=mean / shape),
     precision=_scaled_shape,
@@ -153,7 +153,7 @@ beta = Family(
     support="unit",
     start=lambda y: {
         "mean": y.mean(),
-        "phi": max(y.mean() * (1 - y.mean()) / (_spread(y) ** 2 or 1) - 1, 0.5),
+        "phi": max(y.mean() * (1 - y.mean()) / (spread_of(y) ** 2 or 1) - 1, 0.5),
     },
     mean=lambda mean: mean,
     distribution=lambda stats, mean, phi: stats.beta(mean * phi, (1 - mean) * phi),
@@ -165,7 +165,7 @@ lognormal = Family(
     {"median": "log", "sigma": "log"},
     name="lognormal",
     support="positive",
-    start=lambda y: {"median": np.exp(np.log(y).mean()), "sigma": _spread(np.log(y)) or 1.0},
+    start=lambda y: {"median": np.exp(np.log(y).mean()), "sigma": spread_of(np.log(y)) or 1.0},
     mean=lambda median, sigma: median * jnp.exp(sigma**2 / 2),
     log_cdf=lambda y, log_median, sigma: log_ndtr((log(y) - log_median) / sigma),
     log_sf=lambda y, log_median, sigma: log_ndtr((log_median - log(y)) / sigma),
@@ -188,7 +188,7 @@ weibull = Family(
     {"scale": "log", "shape": "log"},
     name="weibull",
     support="positive",
-    start=lambda y: {"scale": y.mean(), "shape": 1 / (_spread(np.log(y)) or 1.0)},
+    start=lambda y: {"scale": y.mean(), "shape": 1 / (spread_of(np.log(y)) or 1.0)},
     mean=lambda scale, shape: scale * jnp.exp(log_gamma(1 + 1 / shape)),
     log_cdf=lambda y, log_scale, shape: log1mexp(_weibull_above(y, log_scale, shape)),
     log_sf=_weibull_above,

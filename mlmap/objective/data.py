@@ -107,7 +107,7 @@ def as_column(values: Any) -> Any:
 def _coded(text: nw.Series[Any], levels: list[str]) -> pd.Categorical:
     """Return text as levels, without making a Python object of each row."""
     codes = text.replace_strict(levels, range(len(levels)), default=-1, return_dtype=nw.Int32)
-    return pd.Categorical.from_codes(codes.to_numpy(), pd.Index(levels, object))
+    return pd.Categorical.from_codes(codes.to_numpy(), pd.Index(levels))
 
 
 def _is_ragged_list(values: Any) -> bool:

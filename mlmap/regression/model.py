@@ -14,6 +14,7 @@ from scipy import sparse
 
 from mlmap.errors import listing
 from mlmap.families.continuous import gaussian
+from mlmap.families.links import LINKS
 from mlmap.inference.problem import Options, Problem
 from mlmap.objective import devices
 from mlmap.objective.base import Array, Likelihood, total
@@ -182,33 +183,41 @@ class Model:
 
         The constants are starting values for the family's parameters.
         """
-        leaf, y = self._linear_leaf(list(self.built)), self.sample.columns["y"]
-        coefficients, residuals = self._least_squares() or (None, y)
-        # A start must leave sigma room to fall.
-        exact = coefficients is not None and starts.is_exact(residuals.std(), y)
-        values = starts.constants(self.sample, y if exact else residuals)
-        first, *others = self.built
+        leaf, (first, *others) = self._linear_leaf(list(self.built)), self.built
+        start, values = self._from_least_squares() or (None, None)
+        values = values or starts.constants(self.sample, self.sample.columns["y"])
         leaf.start = np.concatenate(
             [
-                self._level_start(first, values[first]) if coefficients is None else coefficients,
+                self._level_start(first, values[first]) if start is None else start,
                 *(self._level_start(name, values[name]) for name in others),
             ]
         )
         return {"coef": 0}, [leaf], values
 
-    def _least_squares(self) -> tuple[Array, Array] | None:
-        """Return a linear fit to start from, and residuals like its own, if that suits."""
-        observation, first, y = self.observation, self.spec.family.first, self.sample.columns["y"]
-        linear = observation.link == "identity" and observation.support == "real"
+    def _from_least_squares(self) -> tuple[Array, dict[str, Any]] | None:
+        """Return a linear fit on the link's scale and constants for its residuals, if it suits."""
+        first, y = self.spec.family.first, self.sample.columns["y"]
         free = self.keywords.prior is None and self.options.solver is None
-        if not (linear and free) or first in self.spec.family.sizes:
+        if not (free and starts.follows_link(self.observation, len(y))):
             return None
+        link = LINKS[self.observation.link]
+        (design, _, offset), line = self.predictor(first), link.forward(y)
         if self._condensed and (found := self._condensed.least_squares()):
-            return found[0], found[1] * np.array([-1.0, 1.0])
-        design, _, offset = self.predictor(first)
-        if not 0 < design.width <= WIDE:
+            start, residuals = found[0], found[1] * np.array([-1.0, 1.0])
+        elif 0 < design.width <= WIDE:
+            start, residuals = starts.least_squares(
+                design, line if offset is None else line - offset
+            )
+        else:
             return None
-        return starts.least_squares(design, y if offset is None else y - offset)
+        if starts.is_exact(residuals.std(), line):  # a start must leave sigma room to fall
+            return start, starts.constants(self.sample, y)
+        if self.observation.link == "identity":
+            return start, starts.constants(self.sample, residuals)
+        # The mean of a logarithm is not the logarithm of the mean, so the level is set again.
+        centre = line.mean()
+        values = starts.constants(self.sample, link.backward(centre + residuals))
+        return start + (link.forward(values[first]) - centre) * self._level(first)[0], values
 
     def _level_start(self, name: str, value: Any) -> Array:
         """Return the free coefficients that make a predictor about constant at `value`."""

@@ -4,14 +4,17 @@ from typing import Any
 
 import numpy as np
 
+from mlmap.families.continuous import spread_of
 from mlmap.families.links import LINKS
+from mlmap.families.registry import is_built_in
 from mlmap.objective.base import Array
 from mlmap.objective.design import Design
 from mlmap.objective.roots import damped_solver
 from mlmap.regression.observation import Observation
 from mlmap.regression.sample import Sample
 
-_GUESS_ROWS = 512
+_GUESS_ROWS, _FITTED_ROWS = 512, 2000
+_ONTO_THE_LINE = (("positive", "log"), ("unit", "logit"))
 
 
 def constants(sample: Sample, y: Array, first: Array | None = None) -> dict[str, Any]:
@@ -34,7 +37,7 @@ def _searched(
 ) -> dict[str, Any]:
     """Try for each parameter the few sizes that the response suggests, and keep the likeliest."""
     observation = sample.spec.observation
-    mean, spread = float(y.mean()), float(y.std()) or 1.0
+    mean, spread = float(y.mean()), spread_of(y) or 1.0
     sizes = [
         spread,
         mean,
@@ -94,6 +97,17 @@ def on_link(observation: Observation, name: str, value: Any) -> Array:
     return np.full(max(observation.size(name), len(line)), np.where(np.isfinite(line), line, 0.0))
 
 
+def follows_link(observation: Observation, n_rows: int) -> bool:
+    """Whether least squares on the link's scale makes a good start for the first predictor."""
+    family = observation.family
+    if (observation.support, observation.link) == ("real", "identity"):
+        return family.first not in family.sizes
+    scales = observation.mean_is_first or is_built_in(family)  # a user's may be a rate
+    # On a row that it had not seen, the fit could overflow an exponential.
+    sees_all = n_rows < 2 * _FITTED_ROWS
+    return scales and sees_all and (observation.support, observation.link) in _ONTO_THE_LINE
+
+
 def is_exact(sigma: Any, y: Array) -> Any:
     """Whether residuals of this size are little more than the rounding of the response."""
     return sigma <= 1e-9 * abs(y[..., :2000]).max(-1)
@@ -101,7 +115,7 @@ def is_exact(sigma: Any, y: Array) -> Any:
 
 def least_squares(design: Design, target: Array) -> tuple[Array, Array]:
     """Return the coefficients that come nearest `target` on a spread of rows, and the residuals."""
-    rows = slice(0, None, max(design.n_rows // max(2000, 20 * design.width), 1))
+    rows = slice(0, None, max(design.n_rows // max(_FITTED_ROWS, 20 * design.width), 1))
     matrix, target = design.take(rows).toarray(), target[rows]
     solve, coefficients = damped_solver(matrix.T @ matrix), np.zeros(design.width)
     for _ in range(2):  # the second round undoes the ridge and the rounding of the first
