@@ -1,6 +1,5 @@
 """Measure the shape of an objective around a stopping point, knowing nothing of the model."""
 
-from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -12,6 +11,7 @@ from mlmap.solvers.local import (
     DEAD,
     EPS,
     Solution,
+    Spectrum,
     filled,
     is_quadratic,
     matches,
@@ -42,9 +42,14 @@ def jitter(objective: Objective, point: Point) -> Array:
     return np.nan_to_num([objective.slope(point.x + n).gradient - point.gradient for n in nudges])
 
 
-def yardsticks(objective: Objective, point: Point) -> Array:
+def own_spectrum(objective: Objective, point: Point) -> Spectrum:
+    """Return the `spectrum` of the Hessian on a unit diagonal."""
+    return spectrum(objective, point, filled(scales(point.hessian), point.x))
+
+
+def yardsticks(point: Point, own: Spectrum) -> Array:
     """Return one standard error along every direction that has any curvature or slope."""
-    return Model.at(objective, point, filled(scales(point.hessian), point.x)).root
+    return Model.of(*own, point, filled(scales(point.hessian), point.x)).root
 
 
 def by_rank(objective: Objective, point: Point) -> tuple[Array, Array]:
@@ -52,13 +57,19 @@ def by_rank(objective: Objective, point: Point) -> tuple[Array, Array]:
     root = whiten(point.hessian)
     if root is not None:
         return root, root[:, :0]
-    values, directions = spectrum(objective, point, filled(scales(point.hessian), point.x))
+    values, directions = own_spectrum(objective, point)
     curved = values > DEAD
     return directions[:, curved] / np.sqrt(values[curved]), directions[:, ~curved] / EPS**0.5
 
 
 def split(
-    objective: Objective, point: Point, origin: Array, peak: Array, unit: float, noise: Array
+    objective: Objective,
+    point: Point,
+    own: Spectrum,
+    origin: Array,
+    peak: Array,
+    unit: float,
+    noise: Array,
 ) -> Split:
     """Sort the directions at a stationary point.
 
@@ -68,13 +79,14 @@ def split(
     size, current = objective.size, scales(point.hessian)
     scale = filled(current, point.x)
 
-    def failing(basis: Array, model: Callable[[Array], Array | None], among: Array) -> list[int]:
-        """Find by halving the columns along which the quadratic model fails."""
+    def failing(basis: Array, model: Array | None, among: Array) -> list[int]:
+        """Find by halving the columns along which `model`, the Hessian in that basis, fails."""
         if not len(among):
             return []
         columns = basis[:, among]
         lengths = probe_lengths(abs(np.vstack([point.gradient, noise]) @ columns).max(), unit)
-        if is_quadratic(objective, point, columns, lengths, model(columns)):
+        part = None if model is None else model[np.ix_(among, among)]
+        if is_quadratic(objective, point, columns, lengths, part):
             return []
         halves = np.array_split(among, 2)
         return (
@@ -85,15 +97,15 @@ def split(
 
     curved = np.flatnonzero(point.hessian.diagonal() > 0)
     left = np.setdiff1d(curved, _run_away(objective, point, peak, unit, noise))
-    faded = failing(np.diag(1 / scale), lambda b: b.T @ point.hessian @ b, left)
+    faded = failing(np.diag(1 / scale), point.hessian / scale / scale[:, None], left)
     rest = np.setdiff1d(left, faded)
     axes = np.setdiff1d(np.arange(size), rest)
 
-    values, directions = spectrum(objective, point, scale, rest)
+    values, directions = spectrum(objective, point, scale, rest) if len(axes) else own
     basis = directions / np.sqrt(np.maximum(abs(values), EPS))
     whitened = directions / np.sqrt(np.maximum(values, DEAD))
     regular = values > DEAD
-    regular[failing(whitened, lambda _: None, np.flatnonzero(regular))] = False
+    regular[failing(whitened, None, np.flatnonzero(regular))] = False
 
     journey, weak = point.x - origin, directions[:, ~regular]
     travel = weak @ ((journey * scale**2) @ weak)

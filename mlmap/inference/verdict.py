@@ -152,11 +152,12 @@ class _Case:
             return bool(slope <= max(tolerance, 4 * max(rounding) * (max(rounding) < 100)))
 
         # Rounding in a likelihood can halt a runaway direction a little before its limit.
-        yardsticks = geometry.yardsticks(objective, point)
+        own = geometry.own_spectrum(objective, point)
+        yardsticks = geometry.yardsticks(point, own)
         if not is_level(yardsticks, 100 * self.tolerance):
             steep = not is_level(yardsticks, 0.5 * unit**0.5)
             return self.spike(point) if steep and self.has_diverged(point) else self.stalled(point)
-        parts = geometry.split(objective, point, self.origin, self.peak, unit, noise)
+        parts = geometry.split(objective, point, own, self.origin, self.peak, unit, noise)
         if not is_level(parts.regular, self.tolerance):
             return self.stalled(point)
         if not parts.loose.size:

@@ -22,6 +22,8 @@ DEAD = 1e-23
 MISMATCH = 0.3
 _SHORTEST, _LONGEST = 5e-6, 0.5  # probes of that model
 
+type Spectrum = tuple[Array, Array]
+
 
 class Manner(Enum):
     """How a search sets out. Where there are several optima, each may reach a different one."""
@@ -75,7 +77,7 @@ def whiten(hessian: Array, least: float = WEAK) -> Array | None:
 
 def spectrum(
     objective: Objective, point: Point, scale: Array, among: Array | None = None
-) -> tuple[Array, Array]:
+) -> Spectrum:
     """Return the scaled Hessian's eigenvalues, and its eigenvectors as unscaled directions.
 
     Forming a Hessian squares the condition of a problem. Differentiating again along the weak

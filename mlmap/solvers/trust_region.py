@@ -73,7 +73,11 @@ class Model(NamedTuple):
     @classmethod
     def at(cls, objective: Objective, point: Point, scale: Array) -> Model:
         """Return the model in the eigenbasis of the scaled Hessian, less its dead directions."""
-        values, directions = spectrum(objective, point, scale)
+        return cls.of(*spectrum(objective, point, scale), point, scale)
+
+    @classmethod
+    def of(cls, values: Array, directions: Array, point: Point, scale: Array) -> Model:
+        """Return the same from a `spectrum` that is at hand."""
         slopes = point.gradient @ directions
         live = ~dead(values, slopes, point, scale)
         values, directions = values[live], directions[:, live]
