@@ -61,9 +61,13 @@ def minimise(
     peak, whitener = scales(point.hessian), whiten(point.hessian)
     if whitener is None:
         point = approach(objective, point, unit, progress, manner, CLOSE / 100)
-    else:
-        reused = quasi_newton(objective, point, whitener, CLOSE * unit / 100, progress, 50)[0]
-        point = objective.expand(reused.x)
+        whitener = whiten(point.hessian)
+    for _ in range(2):  # each Hessian serves for many steps
+        if whitener is None or np.sum((point.gradient @ whitener) ** 2) < CLOSE * unit:
+            break
+        last, minimum = quasi_newton(objective, point, whitener, CLOSE * unit / 100, progress, 40)
+        point = objective.expand((minimum or last).x)
+        whitener = whiten(point.hessian) if point.finite else None
     solution = trust_region(objective, point, unit, progress, manner, CLOSE)
     return solution._replace(peak=np.maximum(peak, solution.peak)), unit
 
