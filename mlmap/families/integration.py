@@ -18,6 +18,7 @@ from mlmap.objective.special import log, log1mexp, log1p, log_sigmoids, sigmoid
 type LogDensity = Callable[[Any], Any]
 
 FEW_TERMS = 100  # a sum this short starts from zero, without looking for the peak
+_TAIL_TERMS = 32  # at least, in a sum over a far tail
 
 # The exp-sinh rule on (0, ∞), which copes with anything from Gaussian to Cauchy tails.
 _STEP = 1 / 13
@@ -68,15 +69,21 @@ def _local_shape(log_mass: LogDensity, t: Any) -> tuple[Any, Any]:
     return lax.stop_gradient((slope, 1 / (abs(slope) + jnp.sqrt(abs(bend)) + 1e-300)))
 
 
-def log_tails(log_density: LogDensity, y: Any, support: Support, terms: int) -> tuple[Any, Any]:
-    """Return ``log P(Y <= y)`` and ``log P(Y > y)``. A count `y` must be below `terms`."""
+def log_tails(
+    log_density: LogDensity, y: Any, support: Support, terms: int, quick: bool = False
+) -> tuple[Any, Any]:
+    """Return ``log P(Y <= y)`` and ``log P(Y > y)``. A count `y` must be below `terms`.
+
+    If `quick`, a count's upper tail is NaN where it would need a sum of its own.
+    """
     if support.discrete:
         steps = np.arange(float(terms))
         below = _log_sum(
             log_density, jnp.where(steps <= y, steps, 0.0), jnp.where(steps <= y, 0.0, -jnp.inf), y
         )
         far = below > -1e-7  # one minus the cdf has run out of digits, so add up the tail itself
-        tail = _log_sum(log_density, y + 1 + steps, 0.0, y)
+        beyond = y + 1 + np.arange(max(terms, _TAIL_TERMS))
+        tail = np.nan if quick else _log_sum(log_density, beyond, 0.0, y)
         return below, jnp.where(far, tail, log1mexp(jnp.where(far, -1.0, below)))
     log_mass, t = _on_line(log_density, support), _place(y, support)
     slope, width = _local_shape(log_mass, t)

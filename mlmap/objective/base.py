@@ -110,6 +110,11 @@ class Objective(ABC):
         """Whether a Hessian takes long enough, beside a gradient, to be worth reusing."""
         return False
 
+    @property
+    def bound_by_rows(self) -> bool:
+        """Whether reading the rows outweighs both forming the whole Hessian and factoring it."""
+        return False
+
 
 class Likelihood(Objective):
     """An objective that sums one negative log-density a row, each times a weight."""
@@ -269,6 +274,10 @@ class Sum(Objective):
     @property
     def costly_curvature(self) -> bool:
         return any(term.costly_curvature for term in self.terms)
+
+    @property
+    def bound_by_rows(self) -> bool:
+        return self.terms[0].bound_by_rows
 
 
 class Held(Objective):

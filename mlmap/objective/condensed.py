@@ -160,6 +160,10 @@ class Condensed(LinearLikelihood):
         return self.few.costly_curvature
 
     @property
+    def bound_by_rows(self) -> bool:
+        return self.few.bound_by_rows
+
+    @property
     def blocks(self) -> list[LinearLikelihood]:
         return self.rows.blocks
 

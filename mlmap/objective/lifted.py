@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from mlmap.objective.base import Array, Curvature, Point
+from mlmap.objective.base import Array, Curvature, Objective, Point
 from mlmap.objective.chain import Predictor
 from mlmap.objective.compiling import Recent
 from mlmap.objective.cutting import Cut
@@ -85,6 +85,10 @@ class Lifted(FunctionLikelihood):
     def curvature(self, x: Array) -> Curvature:
         return self.head.curvature(x, self._linear)
 
+    def focused(self, x: Array) -> Objective:
+        near = self._linear.focused(self.head.along(x, np.zeros((self.size, 1)))[0])
+        return self if near is self._linear else _Behind(self.head, near, self.size)
+
     @property
     def _counted(self) -> slice | Array:
         """The rows with any weight. The others may hold NaN."""
@@ -96,6 +100,22 @@ class Lifted(FunctionLikelihood):
 
     def score_sums(self, x: Array, basis: Array, codes: Array) -> Array:
         return self._linear.score_sums(*self.head.along(x, basis), codes[self._counted])
+
+
+class _Behind(Objective):
+    """An objective of the coefficients that a `head` gives, as one of the free vector."""
+
+    def __init__(self, head: Head, inner: Objective, size: int) -> None:
+        self.head, self.inner, self.size = head, inner, size
+
+    def slope(self, x: Array) -> Point:
+        return self.head.point(x, self.inner.slope)
+
+    def expand(self, x: Array) -> Point:
+        return self.head.point(x, self.inner.expand)
+
+    def curvature(self, x: Array) -> Curvature:
+        return self.head.curvature(x, self.inner)
 
 
 def lifted(likelihood: FunctionLikelihood) -> FunctionLikelihood:

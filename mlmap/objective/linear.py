@@ -290,6 +290,10 @@ class LinearLikelihood(Likelihood):
         return dense > 30 and dense * self.n_rows > 2**19
 
     @property
+    def bound_by_rows(self) -> bool:
+        return not self.costly_curvature and self.size**3 < 2000 * self.n_rows
+
+    @property
     def arrays(self) -> list[Any]:
         """The largest arrays, as they are held now."""
         pieces = [piece for design, _, _ in self.predictors for piece in design.pieces]

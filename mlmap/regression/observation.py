@@ -5,7 +5,7 @@ Each of those is written once here, in terms of any family's density.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -106,7 +106,7 @@ class Observation:
     def _support(self) -> Support:
         return SUPPORTS[self.support or "real"]
 
-    def _tails(self, values: dict[str, Any], y: Any) -> Any:
+    def _tails(self, quick: bool, values: dict[str, Any], y: Any) -> Any:
         """Return ``log P(Y <= y)`` and ``log P(Y > y)``, for y inside the support or beyond it."""
         family, support = self.family, self._support
         under = y < support.low if support.discrete else y <= support.low
@@ -115,15 +115,17 @@ class Observation:
         if family.log_cdf and family.log_sf:
             tails = [family.call(f, used, at) for f in (family.log_cdf, family.log_sf)]
         else:
-            tails = [*integration.log_tails(self._density(used), at, support, self.terms)]
+            tails = [*integration.log_tails(self._density(used), at, support, self.terms, quick)]
         beyond = jnp.where(under == np.array([True, False]), -jnp.inf, 0.0)
         if support.atom:
             zero = self._density(values)(jnp.zeros(()))
             beyond = jnp.where(y == 0, jnp.stack([zero, log1mexp(zero)]), beyond)
         return jnp.where(inside, jnp.stack(tails), beyond)
 
-    def log_density(self, predictors: Slots, shared: Slots, columns: Slots) -> Any:
-        """Return the log-likelihood of the row."""
+    def log_density(
+        self, predictors: Slots, shared: Slots, columns: Slots, quick: bool = False
+    ) -> Any:
+        """Return the log-likelihood of the row. If `quick`, it is NaN in a count's far tail."""
         values = self.values(predictors, shared, columns)
         y, side = values["y"], values.get("side")
         result = self._density(values)(y)
@@ -133,24 +135,29 @@ class Observation:
         if side is not None:
             limits["y"] = jnp.where(side == 0, jnp.inf, y - (self._support.discrete & (side > 0)))
         # All limits go through one copy of the tails, which may be long to compile.
-        tails = dict(
-            zip(limits, jax.vmap(self._tails, (None, 0))(values, jnp.stack([*limits.values()])))
-        )
+        at_limit = partial(self._tails, quick, values)
+        tails = dict(zip(limits, jax.vmap(at_limit)(jnp.stack([*limits.values()]))))
         low, high = tails.get("low"), tails.get("high")
         for way in self.sides:
             ends = _only_if(side == way, (tails["y"], high) if way > 0 else (low, tails["y"]))
             result = jnp.where(side == way, _between(*ends), result)
         return result if low is None and high is None else result - _between(low, high)
 
+    @property
+    def has_shortcut(self) -> bool:
+        return bool(self.family._shortcut if self.is_plain else self.terms)
+
     def shortcut(self, predictors: Slots, shared: Slots, columns: Slots) -> Any:
-        """Return `log_density` by the family's quicker form, or NaN."""
+        """Return `log_density` by a quicker form, or NaN."""
+        if not self.is_plain:
+            return self.log_density(predictors, shared, columns, quick=True)
         values = self.values(predictors, shared, columns)
         return self.family.call(self.family._shortcut, values, values["y"])
 
     def cdf(self, predictors: Slots, shared: Slots, columns: Slots) -> Any:
         """Return ``P(Y <= y)``, before any censoring or truncation."""
         values = self.values(predictors, shared, columns)
-        return jnp.exp(self._tails(values, values["y"])[0])
+        return jnp.exp(self._tails(False, values, values["y"])[0])
 
     def parameters(self, predictors: Slots, shared: Slots, columns: Slots) -> Any:
         """Return the family's parameters, none of which may be a vector."""
@@ -260,14 +267,14 @@ def _kernel(observation: Observation, method: Callable[..., Any]) -> RowDensity:
         sum(map(observation.size, names))
         for names in (observation.predicted, observation.shared, observation.known)
     )
-    quick = method is Observation.log_density and observation.family._shortcut
+    quick = method is Observation.log_density and observation.has_shortcut
     try:
         return RowDensity(
             lambda *row: method(observation, *row),
             predicted,
             shared,
             len(observation.columns) + known,
-            _kernel(observation, Observation.shortcut) if quick and observation.is_plain else None,
+            _kernel(observation, Observation.shortcut) if quick else None,
         )
     except jax.errors.JAXTypeError as error:
         raise TypeError(

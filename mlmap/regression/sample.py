@@ -224,7 +224,7 @@ def _structure(spec: Specification, columns: dict[str, Array]) -> Observation:
                 f"A count can be censored or truncated only below {_MAX_COUNT_LIMIT:,}, not at "
                 f"{largest:,.0f}."
             )
-        terms = max(32, 2 ** int(largest).bit_length())
+        terms = 2 ** int(largest).bit_length()
     return replace(
         observation,
         support=spec.support,

@@ -63,9 +63,14 @@ class Reached(NamedTuple):
     model: Array | None = None  # nearly the Hessian, in the coordinates that are not zero
 
 
+def _is_many(objective: Objective) -> bool:
+    """Whether a working set saves more than the further passes over the rows that it takes."""
+    return objective.size > _FEW and not objective.bound_by_rows
+
+
 def first_point(objective: Objective, x: Array) -> Point:
     """Evaluate a start as fully as `proximal_newton` will need it."""
-    whole = objective.size <= _FEW and not objective.costly_curvature
+    whole = not (_is_many(objective) or objective.costly_curvature)
     return objective.expand(x) if whole else objective.slope(x)
 
 
@@ -106,7 +111,7 @@ def proximal_newton(
         # The set grows faster while its newcomers stay, and pulls move little once it is solved.
         growth, count = active.sum() - count, active.sum()
         eager = np.count_nonzero(pull > (0.97 if solved else 0.85))
-        joining = min(max(_JOINING, count, 3 * growth), eager) if len(x) > _FEW else None
+        joining = min(max(_JOINING, count, 3 * growth), eager) if _is_many(objective) else None
         active[np.argsort(-pull)[:joining]] = True
         working, is_part = np.flatnonzero(active), not active.all()
         rough = is_part and not solved and bool(entering > max(_FEW, count))
