@@ -65,7 +65,7 @@ def minimise(
     for _ in range(2):  # each Hessian serves for many steps
         if whitener is None or np.sum((point.gradient @ whitener) ** 2) < CLOSE * unit:
             break
-        last, minimum = quasi_newton(objective, point, whitener, CLOSE * unit / 100, progress, 40)
+        last, minimum = quasi_newton(objective, point, whitener, CLOSE * unit / 100, progress, 50)
         point = objective.expand((minimum or last).x)
         whitener = whiten(point.hessian) if point.finite else None
     solution = trust_region(objective, point, unit, progress, manner, CLOSE)
