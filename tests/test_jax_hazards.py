@@ -178,6 +178,15 @@ def test_nothing_is_compiled_twice(compilations, random):
     assert not compilations
 
 
+def test_firth_fits_of_different_lengths_share_their_code(compilations):
+    for n in (30, 31, 200):
+        compilations.clear()
+        x, y = np.arange(n) >= 10, np.arange(n) >= 27
+        fit = mlmap.regress(x, y, "bernoulli", prior=mlmap.priors.Jeffreys())
+        assert_allclose(fit.predict([0, 1]), [0.5 / 11, (n - 26.5) / (n - 9)])
+        assert n == 30 or not compilations
+
+
 def test_the_cache_forgets_only_what_is_old_and_unused():
     cache, used = Recent(), set()
     cache.get("used", lambda: used)

@@ -129,6 +129,12 @@ def test_firth_adds_a_half_to_each_cell():
     assert_allclose(variance.params**2, 9 / 4)
 
 
+def test_firth_counts_weights_and_exposures():
+    x, y, exposure = [0, 0, 1], [1, 3, 0], [2.0, 1.0, 5.0]
+    fit = mlmap.regress(x, y, "poisson", prior=Jeffreys(), exposure=exposure, weights=[2, 1, 3])
+    assert_allclose(fit.predict([0, 1], exposure=1), [5.5 / 5, 0.5 / 15], rtol=1e-7)
+
+
 def test_evidence_picks_the_scale_of_the_exact_marginal_likelihood(random):
     X = random.normal(size=(40, 6))
     y = X @ random.normal(0, 0.5, 6) + random.normal(size=40)

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mlmap.objective.base import Objective
+from mlmap.batching import padded_rows
+from mlmap.objective.base import Array, Objective
 from mlmap.objective.chain import Predictor
 from mlmap.objective.data import Dataset
 from mlmap.objective.function import FunctionLikelihood
@@ -14,6 +15,8 @@ from mlmap.objective.program import Program
 from mlmap.regression.observation import Observation
 from mlmap.regression.sample import Sample
 from mlmap.solvers.strategy import WIDE
+
+_FEW_ROWS = 512  # which cost no more than the call
 
 
 def jeffreys(sample: Sample, predictor: Predictor, size: int) -> Objective:
@@ -43,6 +46,17 @@ def jeffreys(sample: Sample, predictor: Predictor, size: int) -> Objective:
         rows = weights * jax.vmap(information, (0, None, 0))(lines, x[design.width :], columns)
         return jnp.log(jnp.diag(jnp.linalg.cholesky(matrix.T * rows @ matrix))).sum()
 
-    weights = 1.0 if sample.weights is None else sample.weights
-    data = Dataset((matrix, 0.0 if offset is None else offset, weights, [*sample.columns.values()]))
-    return FunctionLikelihood(Program(half_log_determinant, size, data, "Jeffreys' prior"))
+    rows, weights = _padded(design.n_rows, sample.weights)
+    columns = [column[rows] for column in sample.columns.values()]
+    data = Dataset((matrix[rows], 0.0 if offset is None else offset[rows], weights, columns))
+    key = (observation, jeffreys)
+    return FunctionLikelihood(
+        Program(half_log_determinant, size, data, "Jeffreys' prior", complete=True, key=key)
+    )
+
+
+def _padded(n_rows: int, weights: Array | None) -> tuple[Array, Array]:
+    """Return rows and weights in one of a few lengths, so that many fits share compiled code."""
+    step = max(_FEW_ROWS, 2 ** (n_rows.bit_length() - 4))
+    index, weights = padded_rows([np.arange(n_rows)], n_rows + -n_rows % step, weights)
+    return index[0], weights[0]
