@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import jax
@@ -25,7 +26,7 @@ from mlmap.solvers.batched import MAX_SIZE, Members, solve_many
 from mlmap.solvers.progress import Progress
 
 _LONG = 20_000  # rows, past which a member gains nothing from company
-_FEW_ROWS = 300_000  # in all, up to which padding costs less than another compilation
+_FEW_ROWS = 200_000  # of padding, which cost less than another compilation
 
 
 def grouped(keys: dict[str, Any], n_rows: int) -> tuple[pd.Index, list[Array]]:
@@ -74,10 +75,11 @@ def buckets(lengths: Array) -> Iterator[tuple[int, Array]]:
     """Yield a few padded lengths, each with the members that it serves."""
     usable = (lengths > 0) & (lengths <= _LONG)
     padded = 2 ** np.ceil(np.log2(np.maximum(lengths, 16))).astype(int)
-    if usable.any() and (
-        len(set(lengths[usable])) == 1 or usable.sum() * lengths[usable].max() <= _FEW_ROWS
-    ):
-        padded[:] = lengths[usable][0] if len(set(lengths[usable])) == 1 else padded[usable].max()
+    if len(set(lengths[usable])) == 1:
+        padded = lengths
+    for size, larger in pairwise(np.unique(padded[usable])):
+        if (members := usable & (padded == size)).sum() * (larger - size) <= _FEW_ROWS:
+            padded[members] = larger
     for size in np.unique(padded[usable]):
         yield int(size), np.flatnonzero(usable & (padded == size))
 
