@@ -59,6 +59,10 @@ class _PandasColumns(Mapping[Any, Any]):
             raise ValueError(f"{self.argument} has duplicate columns named {name!r}. Rename one.")
         return column
 
+    def items(self) -> Any:
+        """Return the names and the columns, which pandas finds faster by position."""
+        return self.frame.items() if self.frame.columns.is_unique else super().items()
+
     def __contains__(self, name: Any) -> bool:
         return name in self.frame.columns
 
@@ -205,12 +209,11 @@ class Dataset:
     def _opened(self, node: Any) -> Any:
         if not (is_frame(node) or getattr(getattr(node, "dtype", None), "names", None)):
             return node
-        columns, kept = columns_of(node), {}
-        for name in columns:
-            dtype = columns[name].dtype
-            column = columns[name] if is_real(dtype) else _numbers_or_none(columns[name])
+        kept = {}
+        for name, given in columns_of(node).items():
+            column = given if is_real(given.dtype) else _numbers_or_none(given)
             if column is None:
-                self.omitted[name] = str(dtype)
+                self.omitted[name] = str(given.dtype)
             else:
                 kept[name] = column
         mixed = len({type(name) for name in kept}) > 1  # JAX sorts a dict's keys
@@ -242,6 +245,8 @@ def _numbers_or_none(column: Any) -> Any:
     if isinstance(dtype, pd.StringDtype | pd.CategoricalDtype) or (
         isinstance(column, nw.Series) and not (dtype.is_numeric() or dtype == nw.Boolean)
     ):
+        return None
+    if dtype == object and pd.api.types.infer_dtype(column) == "string":
         return None
     try:
         array = as_column(column)
