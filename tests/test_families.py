@@ -264,6 +264,16 @@ def test_censoring_with_truncation_matches_scipy(family):
     assert (simulated.min(), simulated.max()) == (low, high)
 
 
+@pytest.mark.parametrize("limit", [0, 1, 4])
+def test_truncated_counts_keep_their_digits_where_little_is_left_above_the_limit(random, limit):
+    x = np.repeat([-25.0, 0.0, 1.0, 2.0], 30)
+    y = limit + 1 + random.poisson(np.exp(x))
+    fit = mlmap.regress(np.zeros((120, 0)), y, "poisson", truncate=(limit, None), offset=x)
+    d = stats.poisson(np.exp(x + fit.coef.iloc[0]))
+    assert_allclose(fit.log_likelihood, (d.logpmf(y) - d.logsf(limit)).sum(), rtol=1e-9)
+    assert_allclose((d.mean() * d.sf(limit - 1) / d.sf(limit)).sum(), y.sum(), rtol=1e-8)
+
+
 @pytest.mark.parametrize(
     ("family", "link"),
     [

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax.scipy import special, stats
 from numpy.testing import assert_allclose
+from scipy import optimize
 
 import mlmap
 from mlmap.objective import lifted as lifting
@@ -260,3 +261,17 @@ def test_a_kinked_fit_is_the_laplace_regression(data):
     fit = mlmap.fit(lambda w, d: -abs(d["y"] - line(w, d)), np.zeros(4), data)
     expected = mlmap.regress(data["X"], data["y"], "laplace", intercept=False)
     assert_allclose(fit.params, expected.coef, atol=1e-7)
+
+
+def test_a_lifted_quantile_regression_is_the_linear_programme(random):
+    X = np.column_stack([np.ones(24_000), random.normal(size=(24_000, 2))])
+    y = X @ [50, 2, -1] + random.standard_t(3, len(X))
+
+    def check(w, data):
+        residuals = data[1] - data[0] @ w
+        return -jnp.maximum(0.9 * residuals, -0.1 * residuals)
+
+    fit = mlmap.fit(check, np.zeros(3), (X, y), progress=False)
+    dual = optimize.linprog(-y, A_eq=X.T, b_eq=np.zeros(3), bounds=(-0.1, 0.9))
+    assert_allclose(fit.log_likelihood, dual.fun, rtol=1e-9)
+    assert_allclose(fit.params, -dual.eqlin.marginals, atol=1e-5)

@@ -11,6 +11,7 @@ from jax.scipy import stats
 from jax.scipy.special import gammaln, logsumexp
 from jax.scipy.stats import norm
 from numpy.testing import assert_allclose
+from sklearn.datasets import load_digits
 
 import mlmap
 from mlmap import FitError, FitWarning, positive
@@ -439,3 +440,26 @@ def test_the_edge_of_a_region_with_no_loss_is_no_maximum(hinge, random):
 
     for x in random.normal(size=(25, 6)):
         assert not mlmap.fit(log_likelihood, np.zeros(2), x, on_failure="return").converged
+
+
+@pytest.mark.parametrize(("n", "p"), [(1500, 400), (300, 700)])
+def test_wide_separation_is_seen_without_probing_each_direction(random, monkeypatch, n, p):
+    X = random.normal(size=(n, p))
+    monkeypatch.setattr("mlmap.inference.geometry.split", None)
+    with pytest.raises(FitError, match="separate") as caught:
+        mlmap.regress(X, X.sum(1) > 0, "bernoulli", progress=False)
+    assert caught.value.result.status == "unbounded"
+
+
+def test_the_digits_are_separable():
+    X, y = load_digits(return_X_y=True)
+    fit = mlmap.regress(X, y, "multinomial", on_failure="return", progress=False)
+    assert fit.status == "unbounded"
+
+
+@pytest.mark.parametrize("truth", [0.0, 2.0])
+def test_a_loss_that_is_zero_at_a_strict_minimum_is_not_separated(random, truth):
+    X = random.normal(size=(9000, 70))
+    fit = mlmap.fit(lambda w, d: -((d[0] @ w - d[1]) ** 2), np.ones(70), (X, truth * X.sum(1)))
+    assert fit.converged
+    assert_allclose(fit.params, truth, atol=1e-8)

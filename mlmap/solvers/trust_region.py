@@ -162,8 +162,12 @@ def trust_region(
     """
     bold = manner is Manner.BOLD
     peak, radius, last, fading = scales(point.hessian), 0.0, point, np.inf
-    before, may_leap = point, True
+    before, may_leap, nearly_spent = point, True, 0.1 * unit * objective.costly_curvature
     for _ in range(MAX_STEPS):
+        if 0 <= point.value < nearly_spent:
+            if (far := _spent(objective, point, unit)) is not None:
+                return Solution(far, peak)
+            nearly_spent = point.value / 100
         scale = filled(peak, point.x)
         reach = radius or first_radius(point.x, scale, point.gradient / scale, bold)
         if not bold:  # a coordinate that happens to have no effect here must not leap away
@@ -205,6 +209,18 @@ def trust_region(
         if not newton and last.value - point.value < 1e-3 * abs(point.value) and blur(point) > 1:
             break
     return Solution(point, peak, passed=(before, last))
+
+
+def _spent(objective: Objective, point: Point, unit: float) -> Point | None:
+    """Return a multiple of the point at which its small loss is all but zero, if there is one.
+
+    Where every row is separated, each one's loss falls to the power of that multiple.
+    """
+    x = point.x * max(math.log(CLOSE) / math.log(max(point.value / unit, CLOSE)), 1.2)
+    if not 0 <= objective.slope(x).value <= min(1e3 * CLOSE * unit, point.value):
+        return None
+    far = objective.expand(x)
+    return far if far.finite else None
 
 
 def _steps_left(
