@@ -448,7 +448,7 @@ def test_wide_separation_is_seen_without_probing_each_direction(random, monkeypa
     monkeypatch.setattr("mlmap.inference.geometry.split", None)
     with pytest.raises(FitError, match="separate") as caught:
         mlmap.regress(X, X.sum(1) > 0, "bernoulli", progress=False)
-    assert caught.value.result.status == "unbounded"
+    assert caught.value.fit.status == "unbounded"
 
 
 def test_the_digits_are_separable():

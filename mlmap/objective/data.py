@@ -246,7 +246,7 @@ def _numbers_or_none(column: Any) -> Any:
         isinstance(column, nw.Series) and not (dtype.is_numeric() or dtype == nw.Boolean)
     ):
         return None
-    if dtype == object and pd.api.types.infer_dtype(column) == "string":
+    if dtype == np.dtype(object) and pd.api.types.infer_dtype(column) == "string":
         return None
     try:
         array = as_column(column)
