@@ -463,3 +463,16 @@ def test_a_loss_that_is_zero_at_a_strict_minimum_is_not_separated(random, truth)
     fit = mlmap.fit(lambda w, d: -((d[0] @ w - d[1]) ** 2), np.ones(70), (X, truth * X.sum(1)))
     assert fit.converged
     assert_allclose(fit.params, truth, atol=1e-8)
+
+
+@pytest.mark.parametrize("family", ["bernoulli", "poisson"])
+def test_thousands_of_levels_of_which_many_have_no_events(random, family):
+    g = np.repeat(np.arange(3500), 6)
+    y = (random.random(len(g)) < 0.2) & (np.arange(len(g)) % 6 > 0)
+    y[1] = True  # in the base level
+    with pytest.warns(FitWarning, match="keeps rising"):
+        fit = mlmap.regress("y ~ C(g)", {"y": y, "g": g}, family, progress=False)
+    means = np.bincount(g, y) / 6
+    assert fit.status == "boundary"
+    assert fit.flagged == [f"C(g)[T.{level}]" for level in np.flatnonzero(means == 0)]
+    assert_allclose(fit.predict(), means[g], atol=1e-7)

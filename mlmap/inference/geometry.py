@@ -1,10 +1,11 @@
 """Measure the shape of an objective around a stopping point, knowing nothing of the model."""
 
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from mlmap.objective.base import Array, Objective, Point, unit_columns
+from mlmap.objective.base import Array, Curvature, Objective, Point, unit_columns
 from mlmap.randomness import generator
 from mlmap.solvers.conjugate import Preconditioner, conjugate_gradients
 from mlmap.solvers.local import (
@@ -125,15 +126,29 @@ def _run_away(objective: Objective, point: Point, peak: Array, unit: float, nois
     among = np.flatnonzero((point.hessian.diagonal() > 0) & (scale < _FADED * peak))
     coupling = abs(point.hessian[np.ix_(among, among)]) / scale[among] / scale[among, None]
     among = among[coupling.sum(1) < 1.1]
+    return _fail_downhill(objective, point, scale, among, unit, noise, lambda move: move)
+
+
+def _fail_downhill(
+    objective: Objective,
+    point: Point,
+    scale: Array,
+    among: Array,
+    unit: float,
+    noise: Array,
+    forecast: Callable[[Array], Array],
+) -> Array:
+    """Move these coordinates at once, and return those whose slopes never change as `forecast`."""
     slopes = np.vstack([point.gradient, noise])[:, among] / scale[among]
     move, fails = np.where(slopes[0] > 0, -0.7, 0.7), np.ones(len(among), bool)
+    expected = forecast(move) if len(among) else move
     for length in probe_lengths(abs(slopes).max(initial=0.0), unit):
         if fails.any():
             x = point.x.copy()
             x[among] += length * move / scale[among]
             change = (objective.slope(x).gradient[among] / scale[among] - slopes[0]) / length
             # A NaN shows nothing, unless it cannot be another coordinate's doing.
-            fails &= np.where(np.isnan(change), len(among) == 1, ~matches(change, move, move))
+            fails &= np.where(np.isnan(change), len(among) == 1, ~matches(change, expected, move))
     return among[fails]
 
 
@@ -142,36 +157,66 @@ def split_wide(
 ) -> Split | bool:
     """Test a wide problem without its dense Hessian: True for a strict minimum, False for none.
 
-    Conjugate gradients can match a random right-hand side only if no direction is flat or curves
-    down, and the solution is ruled by the weakest directions, so it makes a good probe. In
-    between, the result has one loose direction, which stands for them all.
+    In between, one loose direction stands for all the coordinates that have run away, and one
+    for whatever is loose among the rest.
     """
     point, guide = solution.point, solution.preconditioner or Preconditioner()
     curvature = objective.curvature(point.x)
-    scale = filled(np.sqrt(abs(curvature.diagonal())), point.x)
+    current = np.sqrt(abs(curvature.diagonal()))
+    scale = filled(current, point.x)
     slopes = point.gradient / scale
     newton = conjugate_gradients(
         curvature, scale, slopes, max(np.linalg.norm(slopes) / 10, 1e-9), 1e6, guide
     )
     if not 2 * newton.gain <= tolerance**2:
         return False
-    move = signs(objective.size) * generator(0).choice([-1.0, 1.0], objective.size)
-    answer = conjugate_gradients(curvature, scale, -move, 0.01, np.inf, guide)
-    loose, axes = answer.residual, np.zeros(0, int)
+    faded = np.flatnonzero(current < _FADED * solution.peak)
+
+    def forecast(move: Array) -> Array:
+        direction = np.bincount(faded, move, len(scale)) / scale
+        return np.where(current > 0, curvature.times(direction[:, None])[:, 0] / scale, 1.0)[faded]
+
+    axes = _fail_downhill(objective, point, scale, faded, unit, point.gradient, forecast)
+    gone = np.isin(np.arange(len(scale)), axes)
+    other, null = _loose_among(~gone, objective, point, curvature, scale, unit, guide)
+    loose = np.column_stack([gone, other]) / scale[:, None]
+    if not (present := loose.any(0)).any():
+        return True
+    travel = np.where(gone | ((other != 0) & (not null)), point.x - origin, 0.0)
+    return Split(loose[:, :0], loose[:, present], np.array([False, null])[present], axes, travel)
+
+
+def _loose_among(
+    free: Array,
+    objective: Objective,
+    point: Point,
+    curvature: Curvature,
+    scale: Array,
+    unit: float,
+    guide: Preconditioner,
+) -> tuple[Array, bool]:
+    """Return a scaled loose direction in the `free` coordinates, or zeros, and if it is flat.
+
+    Conjugate gradients can match a random right-hand side only if no direction is flat or curves
+    down, and the solution is ruled by the weakest directions, so it makes a good probe.
+    """
+
+    def times(along: Array) -> Array:
+        inner = curvature.times(along * free[:, None])
+        return np.where(free[:, None], inner, along * scale[:, None] ** 2)
+
+    move = free * signs(len(free)) * generator(0).choice([-1.0, 1.0], len(free))
+    held = curvature._replace(times=times)
+    answer = conjugate_gradients(held, scale, -move, 0.01, np.inf, guide)
+    loose, slopes = answer.residual * free, point.gradient / scale
     if answer.solved:
-        for length in probe_lengths(abs(slopes).max(), unit):
-            change = (
-                objective.slope(point.x + length * answer.move / scale).gradient / scale - slopes
-            ) / length
-            wrong = ~matches(change, move, move)
-            if not wrong.any():
-                return True
+        for length in probe_lengths(abs(slopes * free).max(), unit):
+            x = point.x + length * free * answer.move / scale
+            change = (objective.slope(x).gradient / scale - slopes) / length
+            if not (wrong := free & ~matches(change, move, move)).any():
+                break
         loose = answer.move * wrong
-    loose = np.where(abs(loose) > 1e-3 * abs(loose).max(), loose, 0.0) / scale
-    travel = np.where(loose != 0, point.x - origin, 0.0) * answer.solved
-    return Split(
-        np.zeros((objective.size, 0)), loose[:, None], np.array([not answer.solved]), axes, travel
-    )
+    return np.where(abs(loose) > 1e-3 * abs(loose).max(), loose, 0.0), not answer.solved
 
 
 Shape = Literal["level", "one_sided", "plateau", "flat_bottomed", "downhill"]
