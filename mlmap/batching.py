@@ -26,7 +26,7 @@ from mlmap.solvers.batched import MAX_SIZE, Members, solve_many
 from mlmap.solvers.progress import Progress
 
 _LONG = 20_000  # rows, past which a member gains nothing from company
-_FEW_ROWS = 200_000  # of padding, which cost less than another compilation
+_CHEAP_PADDING = 200_000  # rows, which cost less than another compilation
 
 
 def grouped(keys: dict[str, Any], n_rows: int) -> tuple[pd.Index, list[Array]]:
@@ -78,7 +78,7 @@ def buckets(lengths: Array) -> Iterator[tuple[int, Array]]:
     if len(set(lengths[usable])) == 1:
         padded = lengths
     for size, larger in pairwise(np.unique(padded[usable])):
-        if (members := usable & (padded == size)).sum() * (larger - size) <= _FEW_ROWS:
+        if (members := usable & (padded == size)).sum() * (larger - size) <= _CHEAP_PADDING:
             padded[members] = larger
     for size in np.unique(padded[usable]):
         yield int(size), np.flatnonzero(usable & (padded == size))

@@ -136,7 +136,7 @@ def test_every_kind_of_text_gives_one_fit(small, column):
         assert_allclose(fit.predict({"g": pd.Categorical(["c", "a"], ["c", "a"])}), [5.5, 1.5])
 
 
-@pytest.mark.parametrize("frame", [pl.DataFrame, pa.table])
+@pytest.mark.parametrize("frame", [pl.DataFrame, pa.table, lambda d: pa.table(pl.DataFrame(d))])
 def test_text_with_gaps_and_accents_is_coded_as_in_pandas(frame):
     data = {"g": ["é", "Z", None, "a", "", "é", "Z", "a", "", "😀"], "y": np.arange(10.0) ** 2}
     with pytest.warns(FitWarning, match="Dropped 1 of 10"):

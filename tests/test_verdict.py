@@ -476,3 +476,33 @@ def test_thousands_of_levels_of_which_many_have_no_events(random, family):
     assert fit.status == "boundary"
     assert fit.flagged == [f"C(g)[T.{level}]" for level in np.flatnonzero(means == 0)]
     assert_allclose(fit.predict(), means[g], atol=1e-7)
+
+
+@pytest.mark.parametrize("units", [1, 100])
+def test_a_small_loss_at_a_boundary_is_not_separation(units):
+    y = units * np.array([4, 0.999, 1.0005, 0.9997, 1.0002, 1.0006, 0.9996, 1.0001, 1.0003, 0.9998])
+
+    def decay(p, y):
+        return -((y - p[0] - p[1] * jnp.exp(-p[2] * np.arange(10))) ** 2)
+
+    with pytest.warns(FitWarning):
+        fit = mlmap.fit(decay, np.array([0.0, units, 1]), y)
+    assert (fit.status, fit.flagged) == ("boundary", ["params[2]"])
+
+
+def test_an_exact_ridge_through_the_origin_is_not_separation():
+    with pytest.warns(FitWarning):
+        fit = mlmap.fit(lambda p: -((p[0] / (p[1] + 1e-30) - 2) ** 2), np.ones(2))
+    assert fit.status == "unidentified"
+
+
+def test_separation_does_not_flag_what_a_prior_holds(random):
+    X = random.normal(size=(100, 3))
+    fit = mlmap.fit(
+        lambda w, d: -jnp.logaddexp(0, -d[1] * (d[0] @ w)),
+        np.zeros(3),
+        (X, np.sign(X @ [1, 0.3, 0])),
+        log_prior=lambda w: -(w[2] ** 2) / 2,
+        on_failure="return",
+    )
+    assert (fit.status, fit.flagged) == ("unbounded", ["params[0]", "params[1]"])

@@ -115,6 +115,30 @@ def named_columns(random, n):
     return name, log_likelihood, dict.fromkeys(data, 0.0), data | {"y": events(signal)}
 
 
+def choices(random, n):
+    def log_likelihood(w, d):
+        return jax.nn.log_softmax(d["offers"] @ w)[jnp.arange(len(d["y"])), d["y"]]
+
+    offers = random.normal(size=(n, 4, 10))
+    y = (offers @ random.normal(0, 0.4, 10) + random.gumbel(size=(n, 4))).argmax(1)
+    name = f"conditional logit, {n:,} choices among 4, 10 attributes"
+    return name, log_likelihood, np.zeros(10), {"offers": offers, "y": y}
+
+
+def hidden_states(random, n):
+    def log_likelihood(p, y):
+        def step(belief, chances):
+            joint = belief @ p["moves"] * chances
+            return joint / joint.sum(), jnp.log(joint.sum())
+
+        return jax.lax.scan(step, jnp.ones(2) / 2, norm.pdf(y[:, None], p["mean"], p["sd"]))[1]
+
+    y = random.normal(np.cumsum(random.random(n) < 0.05) % 2 * 2.0)
+    moves = mlmap.simplex([[0.7, 0.3], [0.3, 0.7]])
+    init = {"moves": moves, "mean": np.array([-1.0, 1.0]), "sd": positive(np.ones(2))}
+    return f"hidden Markov model, 2 states, {n:,} steps", log_likelihood, init, y
+
+
 def job(name, log_likelihood, init, data):
     layout, ready = Layout.of(init), jax.device_put(data)  # the peer gets the same coordinates
 
@@ -152,3 +176,5 @@ def jobs():
     for model in (softmax, mixture, normal, autoregression, closure, named_columns):
         yield job(*model(random, 200_000))
     yield job(*mixture(random, 2000))
+    yield job(*choices(random, 60_000))
+    yield job(*hidden_states(random, 5000))

@@ -1,6 +1,6 @@
 """Measure the shape of an objective around a stopping point, knowing nothing of the model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -24,7 +24,7 @@ from mlmap.solvers.local import (
 )
 from mlmap.solvers.trust_region import Model
 
-_FADED = 0.03  # of its peak: a scale that has fallen this far is suspect
+FADED = 0.03  # of its peak: a scale that has fallen this far is suspect
 
 
 class Split(NamedTuple):
@@ -123,7 +123,7 @@ def _run_away(objective: Objective, point: Point, peak: Array, unit: float, nois
     Those that are not coupled, as the empty levels of a factor are not, are probed all at once.
     """
     scale = scales(point.hessian)
-    among = np.flatnonzero((point.hessian.diagonal() > 0) & (scale < _FADED * peak))
+    among = np.flatnonzero((point.hessian.diagonal() > 0) & (scale < FADED * peak))
     coupling = abs(point.hessian[np.ix_(among, among)]) / scale[among] / scale[among, None]
     among = among[coupling.sum(1) < 1.1]
     return _fail_downhill(objective, point, scale, among, unit, noise, lambda move: move)
@@ -135,11 +135,11 @@ def _fail_downhill(
     scale: Array,
     among: Array,
     unit: float,
-    noise: Array,
+    noise: Array | Sequence[Array],
     forecast: Callable[[Array], Array],
 ) -> Array:
     """Move these coordinates at once, and return those whose slopes never change as `forecast`."""
-    slopes = np.vstack([point.gradient, noise])[:, among] / scale[among]
+    slopes = np.array([point.gradient, *noise])[:, among] / scale[among]
     move, fails = np.where(slopes[0] > 0, -0.7, 0.7), np.ones(len(among), bool)
     expected = forecast(move) if len(among) else move
     for length in probe_lengths(abs(slopes).max(initial=0.0), unit):
@@ -170,13 +170,14 @@ def split_wide(
     )
     if not 2 * newton.gain <= tolerance**2:
         return False
-    faded = np.flatnonzero(current < _FADED * solution.peak)
+    faded = np.flatnonzero(current < FADED * solution.peak)
 
     def forecast(move: Array) -> Array:
+        """Return the slopes' change. One with no curvature left is given a change that it lacks."""
         direction = np.bincount(faded, move, len(scale)) / scale
         return np.where(current > 0, curvature.times(direction[:, None])[:, 0] / scale, 1.0)[faded]
 
-    axes = _fail_downhill(objective, point, scale, faded, unit, point.gradient, forecast)
+    axes = _fail_downhill(objective, point, scale, faded, unit, [], forecast)
     gone = np.isin(np.arange(len(scale)), axes)
     other, null = _loose_among(~gone, objective, point, curvature, scale, unit, guide)
     loose = np.column_stack([gone, other]) / scale[:, None]

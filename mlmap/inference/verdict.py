@@ -25,7 +25,7 @@ from mlmap.solvers.trust_region import DIVERGED
 
 TOLERANCE = 1e-4  # standard errors between an accepted point and the optimum, at most
 _BLURRED = 0.3  # past this `blur`, a peak is narrower than floating point can resolve
-_SPENT = 1e-4  # nats in all, below which every row is predicted with certainty
+_SPENT = 1e-4  # nats in all, below which a loss may be running down to zero
 _MAX_DIAGNOSIS = 3000  # parameters, past which even a doubtful fit gets no dense Hessian
 
 STATUS = {
@@ -97,8 +97,8 @@ def judge(
         return Verdict("converged")
     if not point.finite:
         return Verdict("diverged", axes=np.arange(objective.size))
-    if case.is_separated(point):
-        return Verdict("separated", axes=np.arange(objective.size))
+    if len(axes := case.separating(point)):
+        return Verdict("separated", axes=axes)
     if point.hessian is None and objective.size > WIDE:
         found = geometry.split_wide(objective, solution, case.origin, unit, case.tolerance)
         if found is True:
@@ -140,16 +140,19 @@ class _Case:
     def whole(self, x: Array) -> Array:
         return x if self.part is None else self.part.embed(x)
 
-    def is_separated(self, point: Point) -> bool:
-        """Whether the loss is spent, and only the length of the unconstrained values spends it.
+    def separating(self, point: Point) -> Array:
+        """Return the coordinates that have lost their curvature to complete separation, if any.
 
-        That is complete separation, seen without a probe along each direction.
+        Then the loss is spent, and only the length of the unconstrained values spends it.
         """
         if not 0 <= point.value < _SPENT * self.unit:
-            return False
-        ray = point.x * ~self.problem.layout.constrained[self.free]
-        back, *onward = (self.objective.slope(point.x + k * ray).value for k in (-1, 1, 9))
-        return back > 0.1 * self.unit and all(0 <= value <= point.value for value in onward)
+            return _empty()
+        objective, ray = self.objective, point.x * ~self.problem.layout.constrained[self.free]
+        back, *onward = (objective.slope(point.x + k * ray).value for k in (-0.999, 1, 9))
+        if not (back > 0.1 * self.unit and all(0 <= value <= point.value for value in onward)):
+            return _empty()
+        bends = abs(objective.curvature(point.x).diagonal())
+        return np.flatnonzero(bends**0.5 <= geometry.FADED * self.peak)
 
     def dense(self, point: Point, passed: Sequence[Point]) -> Verdict:
         objective, unit = self.objective, self.unit
@@ -188,7 +191,7 @@ class _Case:
             cause = "ridge" if shape == "level" else "flat"
             return Verdict(cause, root, parts.loose, parts.loose, parts.axes)
         # The rest have no limit if nothing is left, or if every row is predicted with certainty.
-        certain = abs(self.problem.likelihood.slope(self.whole(point.x)).value) < _SPENT * self.unit
+        certain = abs(self.problem.likelihood.slope(self.whole(point.x)).value) < 1e-8 * self.unit
         involved = abs(parts.loose).max(1) > 0
         unlimited = (involved & ~self.problem.layout.constrained[self.free]).any()
         hopeless = unlimited and (certain or (root is not None and not root.size))

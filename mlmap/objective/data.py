@@ -82,7 +82,8 @@ def as_column(values: Any) -> Any:
     if isinstance(values, nw.Series):
         if values.dtype == nw.Enum:
             return _coded(values.cast(nw.String), list(values.dtype.categories))
-        if values.dtype == nw.Categorical:  # its order is an accident of the rows
+        # The order of categories is an accident of the rows, and Arrow cannot sort views of text.
+        if values.dtype in (nw.Categorical, nw.String):
             values = values.cast(nw.String)
         if values.dtype == nw.String and (levels := values.drop_nulls().unique().sort().to_list()):
             return _coded(values, levels)

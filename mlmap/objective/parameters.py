@@ -178,7 +178,8 @@ class Layout:
         places = np.full(self.natural_slices[-1].stop, -1)
         places[self.owners] = np.arange(self.size)
         for leaf, part in zip(self.leaves, self.natural_slices):
-            places[part] = -1 if isinstance(leaf, CellLeaf) else places[part]
+            if isinstance(leaf, CellLeaf):
+                places[part] = -1
         return np.where(np.isinf(self.bounds).all(0), places, -1)
 
     @cached_property

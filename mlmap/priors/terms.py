@@ -107,10 +107,10 @@ def _on_plain(size: int, smooth: Callable[..., Any], parts: list[list[Array]]) -
     places, vertices, *settings = map(np.concatenate, zip(*parts))
     predictor = Predictor(Design([Codes(places, size)], len(places)))
     rows = LinearLikelihood(_density(smooth, len(settings)), [predictor], settings)
-    return rows if np.isnan(vertices).any() else _Quadratic(rows, places, vertices)
+    return rows if np.isnan(vertices).any() else _ParabolicPrior(rows, places, vertices)
 
 
-class _Quadratic(Parabolas):
+class _ParabolicPrior(Parabolas):
     """A prior whose `rows` are parabolas, and so are differentiated once, at their vertices."""
 
     def __init__(self, rows: LinearLikelihood, places: Array, vertices: Array) -> None:

@@ -17,7 +17,8 @@ from mlmap.objective.graph import Graph
 from mlmap.solvers.local import EPS, agrees, can_probe, filled, signs
 from mlmap.solvers.trust_region import LEAP, descent, first_radius, resized
 
-_CLOSE, _FADED, _PROBE, _CONDITION = 1e-13, 1e-6, 1e-3, 1e-7
+_CLOSE, _CRAWL, _PROBE, _CONDITION = 1e-13, 1e-6, 1e-3, 1e-7
+_NEARING = (0.01, 100.0)  # squared decrements, between a far start and the last steps
 _SEARCHING, _PROBING, CLEAR, _DOUBTFUL = range(4)
 
 
@@ -112,10 +113,10 @@ def advanced(line: Any, found: Any) -> Any:
     holds = can_probe(move, abs(gradient @ root).max())
     holds &= agrees((its_gradient - gradient) @ root, move, move)
     # A coordinate that runs away loses its curvature, and gains about as much as it leaves.
-    crawls = taken & ~close & (left < promised) & (promised < jnp.minimum(2 * left, _FADED * unit))
+    crawls = taken & ~close & (left < promised) & (promised < jnp.minimum(2 * left, _CRAWL * unit))
     lost = (first & ~finite) | crawls | (close & ~(values[0] > _CONDITION))
     # The curvature of a far start is forgotten well before the end, or it would seem to be lost.
-    peak = jnp.where(convex & (left > 0.01) & (left < 100), current, peak)
+    peak = jnp.where(convex & (left > _NEARING[0]) & (left < _NEARING[1]), current, peak)
     phase = jnp.select(
         [lost, (close | probed) & holds, probed, close],
         [_DOUBTFUL, CLEAR, _DOUBTFUL, _PROBING],

@@ -162,7 +162,8 @@ def trust_region(
     """
     bold = manner is Manner.BOLD
     peak, radius, last, fading = scales(point.hessian), 0.0, point, np.inf
-    before, may_leap, nearly_spent = point, True, 0.1 * unit * objective.costly_curvature
+    before, may_leap = point, True
+    nearly_spent = 0.1 * unit if objective.costly_curvature else 0.0  # cheap steps need no shortcut
     for _ in range(MAX_STEPS):
         if 0 <= point.value < nearly_spent:
             if (far := _spent(objective, point, unit)) is not None:
@@ -292,7 +293,7 @@ def _search(
             finite = trial.finite
         radius = float(resized(radius, length, ratio if finite else 0.0))
         if ratio > 1e-4 and finite:
-            if model.is_bowl:  # which errs by the square of the length
+            if model.is_bowl:  # go on as far as the error, which grows as the square, stays at 2%
                 radius = max(radius, length * (0.02 / (abs(ratio - 1) + 1e-5)) ** 0.5)
             return trial, radius, bool(newton)
 
