@@ -20,11 +20,11 @@ def decays(random, count=3000, n=80):
     Y = top[:, None] * np.exp(-np.outer(rate, x)) + 0.1 * random.normal(size=(count, n))
     sets, init = [(x, y) for y in Y], (np.ones(2), mlmap.positive(1.0))
 
-    def curve(x, top, rate, xp=np):
+    def curve(x, top, rate, *, xp=np):
         return top * xp.exp(-rate * x)
 
     def log_likelihood(p, data):
-        return norm.logpdf(data[1], curve(data[0], *p[0], jnp), p[1])
+        return norm.logpdf(data[1], curve(data[0], *p[0], xp=jnp), p[1])
 
     return Job(
         f"{count:,} decay curves of {n} points, by fit_many",
