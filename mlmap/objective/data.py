@@ -85,8 +85,8 @@ def as_column(values: Any) -> Any:
         # The order of categories is an accident of the rows, and Arrow cannot sort views of text.
         if values.dtype in (nw.Categorical, nw.String):
             values = values.cast(nw.String)
-        if values.dtype == nw.String and (levels := values.drop_nulls().unique().sort().to_list()):
-            return _coded(values, levels)
+            if levels := values.drop_nulls().unique().sort().to_list():
+                return _coded(values, levels)
         values = values.to_numpy()
     if isinstance(values, np.ma.MaskedArray):
         values = np.array(values.tolist(), object) if values.mask.any() else values.data

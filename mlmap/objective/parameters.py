@@ -16,7 +16,7 @@ from scipy import sparse
 from mlmap.errors import listing
 from mlmap.objective.base import Array
 from mlmap.objective.compiling import Recent
-from mlmap.objective.leaves import CellLeaf, Leaf, make_leaf
+from mlmap.objective.leaves import Leaf, make_leaf
 
 _MOST_KEPT = 1000  # natural values: a kept trace holds over 100 bytes for each
 _traced = Recent()
@@ -168,19 +168,6 @@ class Layout:
     def owners(self) -> Array:
         pairs = zip(self.leaves, self.natural_slices)
         return np.concatenate([leaf.owners + part.start for leaf, part in pairs])
-
-    @cached_property
-    def plain_places(self) -> Array:
-        """For each natural value, its place in the free vector, or -1 if it is held or constrained.
-
-        This presumes that no basis mixes the values, as is so for those under a prior.
-        """
-        places = np.full(self.natural_slices[-1].stop, -1)
-        places[self.owners] = np.arange(self.size)
-        for leaf, part in zip(self.leaves, self.natural_slices):
-            if isinstance(leaf, CellLeaf):
-                places[part] = -1
-        return np.where(np.isinf(self.bounds).all(0), places, -1)
 
     @cached_property
     def constrained(self) -> Array:

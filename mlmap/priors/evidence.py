@@ -1,7 +1,6 @@
 """Choose the scale of a normal prior by maximising Laplace's evidence."""
 
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 
@@ -32,7 +31,6 @@ def best_scale(problem: Problem, assignment: Assignment, show: bool | None) -> f
         raise ValueError('Normal(scale="evidence") applies to no coefficient that the data inform.')
     with Progress(show, "evidence") as progress:
 
-        @cache
         def loss(log_scale: float) -> float:
             nonlocal start
             posterior = with_priors(
@@ -71,6 +69,6 @@ def best_scale(problem: Problem, assignment: Assignment, show: bool | None) -> f
             return float(np.exp(grid[0]))
         with np.errstate(invalid="ignore"):
             found = minimize_scalar(
-                loss, bounds=(grid[k] - 1, grid[k] + 1), options={"xatol": 1e-5}
+                loss, bounds=(grid[k] - 1, grid[k] + 1), options={"xatol": 1e-6}
             )
     return float(np.exp(found.x))

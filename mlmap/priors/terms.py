@@ -15,6 +15,7 @@ from mlmap.objective.chain import Predictor
 from mlmap.objective.design import Design
 from mlmap.objective.kernel import RowDensity
 from mlmap.objective.linear import LinearLikelihood
+from mlmap.objective.parameters import Layout
 from mlmap.objective.pieces import Codes
 from mlmap.objective.polynomials import Parabolas
 from mlmap.priors.densities import Jeffreys, Laplace, Prior
@@ -88,24 +89,34 @@ def with_priors(problem: Problem, assignment: Assignment) -> Problem:
             raise ValueError(
                 f"{prior} needs one setting, or one for each of {len(entries)}: {names}."
             ) from None
-        places, wanted = layout.plain_places[entries], ~flat & ~layout.held[entries]
-        plain = wanted & (places >= 0)
+        origin = layout.lines[1]
+        wanted = ~flat & ~layout.held[entries]
+        plain = wanted & np.isinf(layout.bounds[:, entries]).all(0) & np.isfinite(origin[entries])
         sharp = plain & (l1 > 0)
-        strength[places[sharp]], centre[places[sharp]] = l1[sharp], loc[sharp]
+        coordinates = _coordinates(layout, entries[sharp])
+        strength[coordinates], centre[coordinates] = l1[sharp], loc[sharp]
         if isinstance(prior, Laplace):  # its smooth part is only a constant
             constant += float(np.log(2 / l1[sharp]).sum())
         elif plain.any():
-            alike.setdefault(prior._smooth, []).append([v[plain] for v in (places, *settings)])
+            alike.setdefault(prior._smooth, []).append([v[plain] for v in (entries, *settings)])
         if (wanted & ~plain).any():
             terms.append(_on_constrained(problem, prior, entries, wanted & ~plain))
-    terms += [_on_plain(layout.size, smooth, parts) for smooth, parts in alike.items()]
+    terms += [_on_plain(layout, smooth, parts) for smooth, parts in alike.items()]
     lasso = Lasso(strength, centre, constant) if strength.any() else None
     return replace(problem, priors=terms, lasso=lasso)
 
 
-def _on_plain(size: int, smooth: Callable[..., Any], parts: list[list[Array]]) -> Objective:
-    places, vertices, *settings = map(np.concatenate, zip(*parts))
-    predictor = Predictor(Design([Codes(places, size)], len(places)))
+def _coordinates(layout: Layout, entries: Array) -> Array:
+    """Return the places in the free vector of plain values, which under a prior are not mixed."""
+    matrix = layout.lines[0]
+    assert (matrix.indptr[entries + 1] - matrix.indptr[entries] == 1).all()
+    return matrix.indices[matrix.indptr[entries]].astype(int)
+
+
+def _on_plain(layout: Layout, smooth: Callable[..., Any], parts: list[list[Array]]) -> Objective:
+    entries, vertices, *settings = map(np.concatenate, zip(*parts))
+    places = _coordinates(layout, entries)
+    predictor = Predictor(Design([Codes(places, layout.size)], len(places)))
     rows = LinearLikelihood(_density(smooth, len(settings)), [predictor], settings)
     return rows if np.isnan(vertices).any() else _ParabolicPrior(rows, places, vertices)
 

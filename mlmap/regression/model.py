@@ -184,8 +184,8 @@ class Model:
         The constants are starting values for the family's parameters.
         """
         leaf, (first, *others) = self._linear_leaf(list(self.built)), self.built
-        start, values = self._from_least_squares() or (None, None)
-        values = values or starts.constants(self.sample, self.sample.columns["y"])
+        y = self.sample.columns["y"]
+        start, values = self._from_least_squares() or (None, starts.constants(self.sample, y))
         leaf.start = np.concatenate(
             [
                 self._level_start(first, values[first]) if start is None else start,
