@@ -13,6 +13,7 @@ from mlmap.errors import FitWarning, warn
 from mlmap.inference.batch import Batch, Stack, invalid
 from mlmap.inference.problem import Options, Problem
 from mlmap.inference.result import Fit
+from mlmap.inference.runaway import is_shallow
 from mlmap.objective import devices
 from mlmap.objective.base import Array
 from mlmap.objective.compiling import compiled
@@ -112,6 +113,7 @@ def run_batch(
         placement = devices.chosen(options.device, members.block.arrays)
         x, value, root, clear = solve_many(members, priors, placement, progress)
         clear &= _indices_are_valid(members) & (dof > 0)
+        clear &= ~is_shallow(root, problem.layout.constrained).any(1)
         if np.isfinite(dof).any():
             root[:, :-1] *= np.sqrt(nobs / dof)[:, None, None]
         values, jacobians, log_prior = _natural(stack.layout, priors, x)

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jax.scipy.special import gammaln
 from numpy.testing import assert_allclose
+from scipy.stats import poisson
 
 import mlmap
 from mlmap import positive
@@ -33,6 +34,30 @@ def test_rounding_is_not_taken_for_a_gain():
         limit = mlmap.regress("y ~ 1", {"y": y}, "zero_inflated_negative_binomial")
         assert fit.status == limit.status
         assert_allclose(fit.log_likelihood, limit.log_likelihood, atol=1e-3)
+
+
+def test_rounding_is_not_taken_for_a_maximum():
+    # With less spread than a Poisson's, the likelihood rises with theta for ever.
+    counts = np.random.default_rng(0).poisson(4.5, (150, 20)).astype(float)
+    counts = counts[counts.var(1) < 0.99 * counts.mean(1)]
+    init = {"mean": positive(1.0), "theta": positive(1.0)}
+    batch = mlmap.fit_many(lambda p, y: negative_binomial(y, **p), init, counts, progress=False)
+    assert set(batch.status) == {"boundary"}
+    assert_allclose(batch.params["mean"], counts.mean(1), rtol=1e-5)
+    limit = poisson.logpmf(counts, counts.mean(1, keepdims=True)).sum(1)
+    assert_allclose(batch.log_likelihood, limit, atol=1e-4)
+
+
+def test_a_level_runs_away_under_rounding_that_does_not_grow(random):
+    g = np.repeat(np.arange(3), 50)
+    y = random.poisson(np.array([0, 1e9, 2e9])[g]).astype(float)
+
+    def log_likelihood(a, y):
+        return y * a[g] - jnp.exp(a[g]) - gammaln(y + 1)
+
+    fit = mlmap.fit(log_likelihood, np.array([0.0, 20.0, 20.0]), y)
+    assert (fit.status, fit.flagged) == ("boundary", ["params[0]"])
+    assert_allclose(np.exp(fit.params[1:]), y.reshape(3, -1).mean(1)[1:], rtol=1e-9)
 
 
 @pytest.mark.parametrize("prior", [None, mlmap.priors.Laplace(scale=1e3)], ids=["plain", "lasso"])

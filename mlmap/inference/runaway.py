@@ -10,7 +10,9 @@ from dataclasses import replace
 import numpy as np
 from scipy.linalg import null_space
 
+from mlmap.inference.geometry import FADED
 from mlmap.inference.problem import Problem
+from mlmap.inference.record import length
 from mlmap.inference.verdict import Outcome, Verdict
 from mlmap.objective.base import Array, unit_columns
 from mlmap.objective.polynomials import Parabolas
@@ -18,7 +20,7 @@ from mlmap.solvers.local import EPS
 
 _FAR = 5.0  # from its start, past which a coordinate is a suspect
 _SUSPECTS, _STRIDES = 4, 32
-_FADED = 1.0  # nats gained by a stride
+_SPENT = 1.0  # nats gained by a stride
 _STIFFNESS = 1e18  # enough that a pinned coordinate keeps its last digit
 
 
@@ -26,10 +28,19 @@ def short_of_rounding(
     problem: Problem, outcome: Outcome, solve: Callable[[Problem], Outcome]
 ) -> Outcome:
     """Return `outcome`, or if rounding decided it, an edge from which `solve` fitted the rest."""
-    if outcome.verdict.cause in ("converged", "exact") or not problem.likelihood.in_memory:
+    if outcome.verdict.cause == "exact" or not problem.likelihood.in_memory:
         return outcome
     x, origin, axes = outcome.x.copy(), problem.layout.start, []
-    journey = np.nan_to_num(abs(x - origin))
+    journey = np.fmax(abs(x - origin), 0.0)
+    converged = outcome.verdict.cause == "converged"
+    if converged and journey.max(initial=0.0) > _FAR:
+        free, root = slice(None) if outcome.free is None else outcome.free, outcome.verdict.root
+        doubted = np.zeros(len(x), bool)
+        if root is not None:
+            doubted[free] = is_shallow(root, problem.layout.constrained[free], outcome.peak)
+        journey *= doubted
+    if not journey.max(initial=0.0) > _FAR:
+        return outcome
     order = np.lexsort((-journey, ~problem.layout.constrained))
     # Less than this does no harm to an edge, but may be what kept another verdict from being one.
     harmful = (1e-5 if outcome.verdict.cause == "edge" else 1e-8) + 1e3 * EPS * abs(outcome.value)
@@ -39,7 +50,8 @@ def short_of_rounding(
         return outcome
     for i, stride in zip(suspects, strides):
         noise = _noise(problem, x, stride)
-        back = _retreat(problem, x, stride) if noise > harmful else 0
+        # A maximum that noise has made is about as deep as the last real gains.
+        back = _retreat(problem, x, stride, noise, 50 if converged else 5) if noise > harmful else 0
         # Noise that is the same further back comes from another coordinate.
         if back and _noise(problem, x - (back + 6) * stride, stride) < noise / 8:
             x, axes = x - back * stride, [*axes, int(i)]
@@ -50,19 +62,31 @@ def short_of_rounding(
     return outcome if pinned.verdict.failed else _as_edge(problem, pinned, axes)
 
 
+def is_shallow(root: Array, constrained: Array, peak: Array | float = 0.0) -> Array:
+    """Return in which coordinates a maximum is so slight that noise could have passed for it.
+
+    A constrained coordinate has no units, and any other is judged beside the `peak` of its scale.
+    """
+    return FADED * length(root) * np.where(constrained, 1.0, peak) > 1
+
+
 def _noise(problem: Problem, x: Array, stride: Array) -> float:
     """Return the size of the rounding near `x`: third differences leave little of anything else."""
     values = [problem.value(x + k / 32 * stride) for k in range(6)]
     return float(abs(np.diff(values, 3)).max()) / 4
 
 
-def _retreat(problem: Problem, x: Array, stride: Array) -> int:
-    """Return how many strides back from `x` the gains fade into noise, or 0 if they never do."""
+def _retreat(problem: Problem, x: Array, stride: Array, worst: float, margin: float) -> int:
+    """Return how many strides back the gains fade to `margin` times the noise, or 0 if never.
+
+    The noise is at its `worst` at `x`.
+    """
     value = problem.value(x - _STRIDES * stride)
     for back in range(_STRIDES - 1, -1, -1):
         here, before = x - back * stride, value
         gain = before - (value := problem.value(here))
-        if abs(gain) < _FADED and abs(gain) < 5 * _noise(problem, here, stride):
+        may_be_noise = abs(gain) < min(_SPENT, 4 * margin * worst)
+        if may_be_noise and abs(gain) < margin * _noise(problem, here, stride):
             return back + 1
     return 0
 

@@ -158,7 +158,8 @@ def _second_opinions(problem: Problem, best: Outcome, progress: Progress) -> Out
     """Search again from nearby, where the first search may have taken a wrong turn.
 
     With several maxima, a plateau or a ridge is often just that, and so is the end of a long
-    path. Then a small problem is tried until one answer has come up twice.
+    path. Then a small problem is tried until one answer has come up twice. One coordinate at its
+    limit is no such sign, and stands if the two most distant searches make for it too.
     """
     start, bold, rows = problem.start, problem.nearly_convex, problem.likelihood.n_rows or 0
     thorough = not (bold or best.kinked or problem.objective.costly_curvature or len(start) > WIDE)
@@ -167,18 +168,26 @@ def _second_opinions(problem: Problem, best: Outcome, progress: Progress) -> Out
     if best.verdict.cause not in suspects and not unconfirmed:
         return best
     random, scale = generator(), filled(best.peak, start)
+
+    def moved(spread: float) -> Problem:
+        # Exactly on a special value, such as zero, even the derivatives can mislead.
+        nudge = np.minimum(1e-3 / scale, 1e-2 * (1 + abs(start))) + spread * abs(start)
+        return replace(problem, start=start + nudge * random.uniform(-1, 1, len(start)))
+
+    lone = (
+        best.verdict.cause == "edge" and len(best.verdict.axes) == best.verdict.loose.shape[1] == 1
+    )
+    if lone and all(_heads_for(best, moved(spread), manner) for manner, spread in _RETRIES[-2:]):
+        return best
     for manner, spread in _RETRIES if thorough else _RETRIES[:1]:
         doubtful = best.verdict.cause in suspects or (
             unconfirmed and best.verdict.cause == "converged"
         )
         if not doubtful or progress.count > _PATIENCE:
             break
-        # Exactly on a special value, such as zero, even the derivatives can mislead.
-        nudge = np.minimum(1e-3 / scale, 1e-2 * (1 + abs(start))) + spread * abs(start)
-        nudged = replace(problem, start=start + nudge * random.uniform(-1, 1, len(start)))
+        if _heads_for(best, nudged := moved(spread), manner):
+            continue
         try:
-            if _is_at_limits(problem, best) and _heads_for(best, nudged, manner):
-                continue
             other = _by_newton(nudged, progress, manner)
         except NotFinite:
             continue
@@ -193,15 +202,17 @@ def _second_opinions(problem: Problem, best: Outcome, progress: Progress) -> Out
     return best
 
 
-def _is_at_limits(problem: Problem, outcome: Outcome) -> bool:
-    """Whether it is at an edge along constrained coordinates alone, with none left adrift there."""
-    verdict = outcome.verdict
-    return verdict.cause == "edge" and problem.layout.constrained[verdict.loose.any(1)].all()
-
-
 def _heads_for(edge: Outcome, problem: Problem, manner: Manner) -> bool:
-    """Whether a search levels off just short of that height, which spares the way to its limit."""
-    point = started(problem.objective.expand(problem.start))
+    """Whether a search levels off just short of that edge, which spares the way to its limit.
+
+    The edge must lie along constrained coordinates alone, with none left adrift there.
+    """
+    verdict = edge.verdict
+    if verdict.cause != "edge" or not problem.layout.constrained[verdict.loose.any(1)].all():
+        return False
+    point = problem.objective.expand(problem.start)
+    if not point.finite:
+        return False
     unit, level = unit_of(point), _LEVEL * np.clip(problem.likelihood.length, 100, 1e5)
     point = trust_region(problem.objective, point, unit, Progress(False), manner, level).point
     return bool(level / 10 < (point.value - edge.value) / unit < 3 * level)

@@ -114,7 +114,9 @@ def advanced(line: Any, found: Any) -> Any:
     holds &= agrees((its_gradient - gradient) @ root, move, move)
     # A coordinate that runs away loses its curvature, and gains about as much as it leaves.
     crawls = taken & ~close & (left < promised) & (promised < jnp.minimum(2 * left, _CRAWL * unit))
-    lost = (first & ~finite) | crawls | (close & ~(values[0] > _CONDITION))
+    # Where the curvature has faded, rounding can pass for a maximum.
+    firm = (values[0] > _CONDITION) & (current > peak / 10).all()
+    lost = (first & ~finite) | crawls | (close & ~firm)
     # The curvature of a far start is forgotten well before the end, or it would seem to be lost.
     peak = jnp.where(convex & (left > _NEARING[0]) & (left < _NEARING[1]), current, peak)
     phase = jnp.select(

@@ -12,12 +12,13 @@ import numpy as np
 from mlmap.objective.base import Array, Objective, Point
 from mlmap.solvers.local import EPS, Manner, Solution, blur, dead, filled, scales, spectrum, whiten
 from mlmap.solvers.progress import Progress
+from mlmap.solvers.tails import Tail, spent
 
 MAX_STEPS = 1500
 # A squared Newton decrement is twice the gain still to be had, in nats. Below CLOSE, one more
 # Newton step reaches rounding level; below EXACT there is no need of it.
 CLOSE, EXACT = 1e-12, 1e-19
-_FADED, _TAIL = 1e-5, 1e-2
+_FADED = 1e-5
 _SLOW_EIGENBASIS = 100  # parameters
 _UNSEEN = 1e-15  # below this, a step changes neither the value nor the Hessian enough to look again
 # A value, a coordinate or its scale past this has run away, and soon its derivatives overflow.
@@ -166,7 +167,7 @@ def trust_region(
     nearly_spent = 0.1 * unit if objective.costly_curvature else 0.0  # cheap steps need no shortcut
     for _ in range(MAX_STEPS):
         if 0 <= point.value < nearly_spent:
-            if (far := _spent(objective, point, unit)) is not None:
+            if (far := spent(objective, point, unit, CLOSE)) is not None:
                 return Solution(far, peak)
             nearly_spent = point.value / 100
         scale = filled(peak, point.x)
@@ -180,12 +181,10 @@ def trust_region(
         # Where gains fade away, rounding takes over. Its false gains must not draw the search on.
         if fading < _FADED * unit and not decrement < 0.7 * fading:
             return Solution(last, peak)
-        if may_leap and (
-            steps := _steps_left([before, last, point], scale, decrement, fading, unit, enough)
-        ):
-            may_leap, move = False, steps * (point.x - last.x)
-            if (far := _leap(objective, point, move, steps, scale)) is not None:
-                before, last, point, fading = far, far, far, np.inf
+        if may_leap and (tail := Tail.of([before, last, point], scale, decrement, fading, unit)):
+            may_leap = False
+            if landing := tail.leap(objective, point, max(30 * CLOSE, enough) * unit):
+                before, (last, point, fading) = landing[0], landing
                 progress.step(point.value)
                 continue
         radius = radius or (reach if bold else first_radius(point.x, scale, None, bold))
@@ -198,7 +197,8 @@ def trust_region(
             break
         else:
             trial, radius, newton = model.search(objective, point, decrement, radius, unit)
-        if trial is None:
+        failing = radius < reach and decrement < 0.1 * unit
+        if trial is None or (failing and _is_noise(objective, point, trial)):
             break
         before, last, fading = last, point, decrement if newton else np.inf
         point, peak = trial, np.maximum(peak, scales(trial.hessian))
@@ -212,45 +212,11 @@ def trust_region(
     return Solution(point, peak, passed=(before, last))
 
 
-def _spent(objective: Objective, point: Point, unit: float) -> Point | None:
-    """Return a multiple of the point at which its small loss is all but zero, if there is one.
-
-    Where every row is separated, each one's loss falls to the power of that multiple.
-    """
-    x = point.x * max(math.log(CLOSE) / math.log(max(point.value / unit, CLOSE)), 1.2)
-    if not 0 <= objective.slope(x).value <= min(1e3 * CLOSE * unit, point.value):
-        return None
-    far = objective.expand(x)
-    return far if far.finite else None
-
-
-def _steps_left(
-    path: list[Point], scale: Array, decrement: float, before: float, unit: float, enough: float
-) -> float:
-    """Return how many more steps would end a run along an exponential tail, or 0 if it is none.
-
-    There each of Newton's steps is like the last, and leaves the same share of the gain.
-    """
-    goal = max(30 * CLOSE, enough) * unit
-    if not (300 * goal < decrement < _TAIL * unit and 0.3 < decrement / before < 0.45):
-        return 0.0
-    first, second = np.diff([point.x for point in path], axis=0) * scale
-    if not np.linalg.norm(second - first) < 0.02 * np.linalg.norm(second):
-        return 0.0
-    return math.log(goal / decrement) / math.log(decrement / before)
-
-
-def _leap(
-    objective: Objective, point: Point, move: Array, steps: float, scale: Array
-) -> Point | None:
-    """Return the end of a `move` of so many `steps`, if Newton's next is still like them."""
-    trial = objective.expand(point.x + move)
-    if not (trial.finite and trial.value < point.value):
-        return None
-    if (root := whiten(trial.hessian)) is None:
-        root = Model.at(objective, trial, filled(scales(trial.hessian), trial.x)).root
-    step, usual = root @ -(trial.gradient @ root) * scale, move / steps * scale
-    return trial if (abs(step - usual) < 0.2 * abs(usual) + 0.02 * abs(usual).max()).all() else None
+def _is_noise(objective: Objective, point: Point, trial: Point) -> bool:
+    """Whether a step's gain is no more than the value jumps over a tiny part of it."""
+    gain, nudge = point.value - trial.value, 1e-4 * (trial.x - point.x)
+    jump = objective.slope(trial.x - nudge).value - trial.value + trial.gradient @ nudge
+    return bool(0 < gain < 4 * abs(jump))
 
 
 def _search(
