@@ -108,3 +108,16 @@ def test_a_level_with_no_events_has_no_bootstrap_interval(random):
     data = {"g": np.repeat(["a", "b"], 30), "y": np.r_[random.poisson(3, 30), np.zeros(30)]}
     ends = mlmap.regress("y ~ g", data, "poisson").conf_int(method="bootstrap", draws=20)
     assert ends.isna().to_numpy().tolist() == [[False, False], [True, True]]
+
+
+@pytest.mark.parametrize("n_levels", [700, 3200])
+@pytest.mark.parametrize("empty", [[], [0], [0, 7]])
+def test_the_base_of_many_levels_may_have_no_events(random, n_levels, empty):
+    g, h = np.repeat(np.arange(n_levels), 6), np.tile([0, 1], 3 * n_levels)
+    y = (1 + random.poisson(2 + h)) * ~np.isin(g, empty)
+    fit = mlmap.regress("y ~ C(g) + h", {"g": g, "h": h, "y": y}, "poisson")
+    assert fit.status == ("boundary" if empty else "converged")
+    assert fit.flagged == (list(fit.coef.index[:-1]) if empty else [])
+    # In a balanced table, each mean is the product of its two margins over the total.
+    expected = np.bincount(g, y)[g] * np.bincount(h, y)[h] / y.sum() / 3
+    assert_allclose(fit.predict(), expected, rtol=1e-6, atol=1e-8)

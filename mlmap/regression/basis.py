@@ -13,7 +13,7 @@ from scipy import sparse
 from mlmap.objective.base import Array
 from mlmap.objective.design import Design
 from mlmap.objective.devices import is_resident, rows_of
-from mlmap.objective.pieces import Dense
+from mlmap.objective.pieces import Codes, Dense
 from mlmap.objective.roots import scaled_cholesky
 from mlmap.regression.recipes import Built
 from mlmap.solvers.strategy import WIDE
@@ -52,9 +52,16 @@ def _without_held(built: Built, origin: Array, free: Array) -> tuple[Design, Arr
 
 
 def conditioned(
-    built: Built, held: dict[int, float], *, centre: bool, rotate: bool, reusable: bool, often: bool
+    built: Built,
+    y: Array,
+    held: dict[int, float],
+    *,
+    centre: bool,
+    rotate: bool,
+    reusable: bool,
+    often: bool,
 ) -> Basis:
-    """Return a basis for the coefficients that are not `held`.
+    """Return a basis for the coefficients that are not `held`, given the response `y`.
 
     `centre` lets the intercept absorb the columns' means, and `rotate` lets columns be mixed. A
     `reusable` basis keeps the design's structure, so that it can be put on other rows. One whose
@@ -65,7 +72,7 @@ def conditioned(
         origin[list(held)], free = list(held.values()), ~np.isin(built.order, list(held))
     (design, offset), owners = _without_held(built, origin, free), built.order[free]
     raw, shift = design, np.zeros(design.width)
-    if centre and built.intercept and 0 not in held:
+    if centre := centre and built.intercept and 0 not in held:
         pieces = [_centred(piece) if isinstance(piece, Dense) else piece for piece in design.pieces]
         for piece, part in zip(pieces, design.parts):
             shift[part] = getattr(piece, "shift", 0.0)
@@ -80,6 +87,9 @@ def conditioned(
         matrix = sparse.csr_array(
             (np.concatenate([np.ones(len(owners)), -shift[moved]]), places), (size, len(owners))
         )
+        if centre and rotate and not reusable and design.width > WIDE:
+            design, mixing = _rebased(design, y)
+            matrix = matrix @ mixing
         return Basis(design, matrix, origin, owners, offset)
     mixing = np.eye(design.width)
     mixing[:1] -= shift
@@ -106,6 +116,27 @@ def _centred(piece: Dense) -> Dense:
     deviations = sample - sample[0]  # exactly zero for a constant column
     shift = sample[0] + deviations.mean(0)
     return Dense(piece.source, shift, bool((abs(shift) > _FAR * abs(deviations).max(0)).any()))
+
+
+def _rebased(design: Design, y: Array) -> tuple[Design, Any]:
+    """Return the design with each factor based where `y` varies most, and the way back from it.
+
+    A base level with no events would run away along all of a factor's coefficients at once, which
+    only a dense Hessian can tell from a ridge. In another level's column it runs away alone.
+    """
+    pieces, back = [*design.pieces], sparse.eye_array(design.width, format="csr")
+    for k, (piece, part) in enumerate(zip(design.pieces, design.parts)):
+        if not (isinstance(piece, Codes) and piece.values is None):
+            continue
+        rows, sums, squares = (np.bincount(piece.codes, w) for w in (None, y, y * y))
+        base, order = np.argmax(squares - sums**2 / np.maximum(rows, 1)), np.arange(piece.width + 1)
+        if base < piece.width:
+            order[[base, -1]] = piece.width, base
+            pieces[k], column = Codes(order[piece.codes], piece.width), part.start + base
+            moved = np.r_[0, part, column]  # the intercept gains what each level loses
+            signs, places = np.where(moved, -1.0, 1.0), (moved, np.full(len(moved), column))
+            back += sparse.csr_array((signs, places), back.shape)
+    return Design(pieces, design.n_rows), back
 
 
 def _rotation(design: Design) -> Array | None:

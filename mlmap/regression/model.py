@@ -152,6 +152,7 @@ class Model:
         centre = not any(key == "coef" or key.endswith(INTERCEPT) for key in keys)
         return conditioned(
             self.built[name],
+            self.sample.columns["y"],
             self._held(name),
             centre=centre,
             rotate=prior is None,
