@@ -21,6 +21,7 @@ from statsmodels.tools.numdiff import approx_hess3
 import mlmap
 from mlmap import interval, positive
 from mlmap.objective.function import FunctionLikelihood
+from mlmap.objective.function import FunctionLikelihood
 from mlmap.objective.parameters import Layout
 from mlmap.reading import likelihood_of
 
@@ -363,3 +364,23 @@ def test_work_that_reads_no_row_is_not_repeated_for_many_blocks(random):
 
     data = {"y": random.normal(size=100_000), "group": random.integers(200, size=100_000)}
     assert len(list(likelihood_of(log_likelihood, Layout.of(1.0), data, None).blocks())) == 1
+
+
+def test_a_gaussian_process_takes_few_hessians(random, monkeypatch):
+    x = np.linspace(0, 10, 150)
+    gaps, y = (x[:, None] - x) ** 2, np.sin(2 * x) + 0.3 * random.normal(size=150)
+
+    def kernel(p, exp=jnp.exp):
+        return p[0] * exp(-gaps / p[1]) + p[2] * np.eye(150)
+
+    expand, calls = FunctionLikelihood.expand, []
+    monkeypatch.setattr(FunctionLikelihood, "expand", lambda *a: calls.append(a) or expand(*a))
+    fit = mlmap.fit(
+        lambda p: multivariate_normal.logpdf(y, 0 * y, kernel(p)),
+        mlmap.positive(np.ones(3)),
+    )
+    assert fit.converged and len(calls) <= 5
+    # At the maximum, tr(K⁻¹ dK) = yᵀK⁻¹ dK K⁻¹y for the change dK along each parameter.
+    inverse, shape = np.linalg.inv(kernel(fit.params, np.exp)), np.exp(-gaps / fit.params[1])
+    for change in (shape, shape * gaps, np.eye(150)):
+        assert_allclose(np.trace(inverse @ change), y @ inverse @ change @ inverse @ y, rtol=1e-6)

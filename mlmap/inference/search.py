@@ -162,7 +162,8 @@ def _second_opinions(problem: Problem, best: Outcome, progress: Progress) -> Out
     limit is no such sign, and stands if the two most distant searches make for it too.
     """
     start, bold, rows = problem.start, problem.nearly_convex, problem.likelihood.n_rows or 0
-    thorough = not (bold or best.kinked or problem.objective.costly_curvature or len(start) > WIDE)
+    large = problem.objective.costly_curvature and (len(start) > 16 or rows * len(start) > 2**21)
+    thorough = not (bold or best.kinked or large or len(start) > WIDE)
     suspects = (*_STUCK, "edge") if thorough else ("stalled",)
     unconfirmed = thorough and len(progress.history) > _LONG_PATH and rows * len(start) < 1e5
     if best.verdict.cause not in suspects and not unconfirmed:

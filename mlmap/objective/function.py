@@ -178,7 +178,8 @@ class FunctionLikelihood(Likelihood):
         return map(function, self.blocks())
 
     def slope(self, x: Array) -> Point:
-        if self.derivatives.cheap and self.caveat is None and len(self._slices) == 1:
+        cheap = self.derivatives.cheap and not self.costly_curvature
+        if cheap and self.caveat is None and len(self._slices) == 1:
             return self._curve(x, np.zeros((self.size, 0)))[0]
         return self._once(x)
 
@@ -218,7 +219,9 @@ class FunctionLikelihood(Likelihood):
     @property
     def costly_curvature(self) -> bool:
         cells = max(self.length, self.traced.graph.largest * len(self._slices))
-        return self.size > 8 and self.size * cells > 2**21
+        # Rows that depend on each other have no subsample to take the first steps on.
+        heavy = not self.independent and self.size > 2 and self.size * self.traced.effort > 2**22
+        return heavy or (self.size > 8 and self.size * cells > 2**21)
 
     def log_densities(self, x: Array) -> Array:
         def of(block: Block) -> Array:

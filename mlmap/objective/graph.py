@@ -27,6 +27,7 @@ _LIBRARIES = (JAX_FOLDER, str(Path(__file__).parent))
 # JAX traces a custom derivative rule at its first use, and fails if two threads are the first.
 differentiating = threading.RLock()
 FACTORINGS = ("cholesky", "eigh", "lu", "triangular_solve")
+_TURN = 32  # steps of arithmetic that an operation costs in a loop, however small it is
 _truly_single: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
@@ -160,6 +161,16 @@ class Graph:
             summed = op.params["dimension_numbers"][0][0]
             return cells * math.prod(self.shape(op.inputs[0])[axis] for axis in summed)
         return cells * (self.shape(op.inputs[0])[-1] if op.name in FACTORINGS else 1)
+
+    def effort(self, least: int = 1) -> int:
+        """Return the `work` of all the operations, with loops unrolled, and `least` for each."""
+
+        def of(op: Op) -> int:
+            turns, least_inside = (op.params["length"], _TURN) if op.name == "scan" else (1, least)
+            inner = sum(flatten(body)[0].effort(least_inside) for body in op.bodies())
+            return max(turns * inner or self.work(op), least)
+
+        return sum(map(of, self.ops))
 
     @cached_property
     def key(self) -> Hashable:

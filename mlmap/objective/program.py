@@ -29,6 +29,10 @@ class Traced:
     graph: Graph
     constants: list[Any]
 
+    @cached_property
+    def effort(self) -> int:
+        return self.graph.effort()
+
     def captured_as(self, other: Traced) -> bool:
         """Whether both traces captured equal arrays."""
         return len(self.constants) == len(other.constants) and all(
