@@ -21,7 +21,6 @@ from statsmodels.tools.numdiff import approx_hess3
 import mlmap
 from mlmap import interval, positive
 from mlmap.objective.function import FunctionLikelihood
-from mlmap.objective.function import FunctionLikelihood
 from mlmap.objective.parameters import Layout
 from mlmap.reading import likelihood_of
 

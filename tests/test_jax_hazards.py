@@ -380,3 +380,42 @@ def test_data_may_hold_a_random_key():
 
     fit = mlmap.fit(log_likelihood, 0.0, {"y": Y, "key": jax.random.key(0)})
     assert_allclose(fit.params, Y.mean(), atol=1e-8)
+
+
+def cross_entropy(y, p):
+    return y * jnp.log(p) + (1 - y) * jnp.log(1 - p)
+
+
+@pytest.mark.parametrize(
+    "density",
+    [
+        cross_entropy,
+        jax.scipy.stats.bernoulli.logpmf,
+        lambda y, p: -(-jnp.log1p(-p) * ~y - jnp.ones(len(y)) * jnp.log(p) * y),
+        lambda y, p: jnp.where(y, jnp.log(p), jnp.log(1 - p)),
+        lambda y, p: jnp.log(p**y * (1 - p) ** (1 - y)),
+    ],
+    ids=["products", "xlogy", "log1p", "where", "powers"],
+)
+@pytest.mark.parametrize("n", [300, 30_000])
+def test_a_chance_may_round_to_one_in_a_row_that_it_predicts(random, density, n):
+    x = np.append(random.lognormal(size=n - 1), 100.0)
+    y = random.logistic(size=n) < x - 2
+    fit = mlmap.fit(
+        lambda w, d: density(d[1], jax.nn.sigmoid(w[0] + w[1] * d[0])), np.zeros(2), (x, y)
+    )
+    expected = mlmap.regress(x, y, "bernoulli")
+    assert_allclose(fit.params, expected.coef, rtol=1e-6)
+    assert_allclose(fit.stderr(), expected.stderr()["coef"], rtol=1e-6)
+
+
+def test_a_chance_may_round_to_one_in_a_family(random):
+    x = np.append(random.lognormal(size=300), 100.0)
+    y = 1.0 * (random.logistic(size=301) < x - 2)
+    fit = mlmap.regress(x, y, mlmap.Family(cross_entropy, links={"p": "logit"}))
+    assert_allclose(fit.coef, mlmap.regress(x, y, "bernoulli").coef, rtol=1e-6)
+
+
+def test_a_discarded_logarithm_of_a_negative_number_is_still_not_finite():
+    with pytest.raises(ValueError, match="not finite at init in row 0"):
+        mlmap.fit(lambda a, d: d * jnp.log(a + d) - a, -0.5, np.array([0.0, 1.0]))

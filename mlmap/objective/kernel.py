@@ -14,6 +14,7 @@ import numpy as np
 from mlmap.objective import kinks
 from mlmap.objective.base import Array
 from mlmap.objective.graph import trace
+from mlmap.objective.poles import guarded
 from mlmap.objective.row_loop import RowLoop
 from mlmap.objective.special import SHORT_RULES
 
@@ -50,7 +51,7 @@ class RowDensity:
         # The graph is kept, and must not remember a mesh that the user has set.
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
             graph, self.constants = trace(flat, *scalars)
-        self.graph = replace(graph, n_free=self.n_slots)
+            self.graph = guarded(replace(graph, n_free=self.n_slots))
         self.sites = kinks.kink_sites(self.graph)
         self.widths: Array | None = None
         self.n_constant = 0  # of the last columns

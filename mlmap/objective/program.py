@@ -18,6 +18,7 @@ from mlmap.objective.devices import rows_of
 from mlmap.objective.graph import Graph, has_user_rule, trace
 from mlmap.objective.independence import rowwise
 from mlmap.objective.picking import picking_by_row
+from mlmap.objective.poles import guarded
 
 _proved, _traces = Recent(), Recent()
 
@@ -93,7 +94,7 @@ class Program:
 
         specs = [jax.ShapeDtypeStruct(*spec) for spec in zip(shapes, self.dtypes)]
         try:
-            found = trace(flat, jax.ShapeDtypeStruct((self.size,), np.float64), *specs)
+            graph, constants = trace(flat, jax.ShapeDtypeStruct((self.size,), np.float64), *specs)
         except KeyError as error:
             raise self.data.explain_missing(error) from error
         except (jax.errors.JAXTypeError, jax.errors.NonConcreteBooleanIndexError) as error:
@@ -102,7 +103,7 @@ class Program:
                 "of numpy, scipy and math, and jnp.where in place of `if` and boolean indexing. "
                 f"JAX says: {str(error).splitlines()[0]}"
             ) from error
-        return Traced(*picking_by_row(*found))
+        return Traced(*picking_by_row(guarded(graph), constants))
 
     def _checked(self, result: Any) -> Any:
         if not isinstance(result, jax.Array | np.ndarray | float | int):

@@ -45,12 +45,14 @@ def _in_floats(call: Any) -> Any:
         return jax.make_jaxpr(lambda *args: function(*(a.astype(dtype) for a in args)))(*given)
 
 
+def is_from_jax(body: Any, *names: str) -> bool:
+    """Whether `body` is the trace of one of these functions of JAX's."""
+    return body.debug_info.func_name in names and JAX_FOLDER in body.debug_info.func_src_info
+
+
 def _is_plain(call: Any, body: Any, *names: str) -> bool:
     """Whether it calls one of these functions of JAX's, on two values that simply broadcast."""
-    source = body.debug_info
-    if source.func_name not in names or JAX_FOLDER not in source.func_src_info:
-        return False
-    if (len(call.invars), len(call.outvars)) != (2, 1):
+    if not is_from_jax(body, *names) or (len(call.invars), len(call.outvars)) != (2, 1):
         return False
     # Under `vmap` the axes may not line up as they do in broadcasting.
     whole, shapes = call.outvars[0].aval.shape, [var.aval.shape for var in call.invars]
