@@ -51,7 +51,8 @@ class RowDensity:
         # The graph is kept, and must not remember a mesh that the user has set.
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
             graph, self.constants = trace(flat, *scalars)
-            self.graph = guarded(replace(graph, n_free=self.n_slots))
+            by_row = graph.arguments[:n_predictors] + graph.arguments[self.n_slots :]
+            self.graph = guarded(replace(graph, n_free=self.n_slots), by_row)
         self.sites = kinks.kink_sites(self.graph)
         self.widths: Array | None = None
         self.n_constant = 0  # of the last columns

@@ -19,9 +19,12 @@ _OFF = 1e-15  # enough to move -1, the pole of log1p
 _DEPTH = 4  # operations between a logarithm and what discards it
 
 
-def guarded(graph: Graph) -> Graph:
-    """Return the graph with no pole in what a zero or a ``where`` of the data discards."""
-    guard = _Guard(graph)
+def guarded(graph: Graph, by_row: list[int]) -> Graph:
+    """Return the graph with no pole in what a zero or a ``where`` of the data discards.
+
+    `by_row` are the arguments that may differ between rows.
+    """
+    guard = _Guard(graph, by_row)
     for op in graph.ops:
         for place, mask in _discards(op):
             if mask.value not in guard.moving and mask.value not in graph.literals:
@@ -40,19 +43,19 @@ class _Mask(NamedTuple):
 class _Guard:
     """A `new` graph, which has the values of an old one under the same numbers."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, by_row: list[int]) -> None:
         self.new = replace(graph, ops=[], avals=[*graph.avals], literals={**graph.literals})
         self.makers: dict[int, Op] = {}
         self.moving = set(graph.arguments[: graph.n_free])
-        self.of_data = set(graph.arguments[graph.n_free :])
+        self.by_row = set(by_row)
 
     def add(self, op: Op) -> None:
         self.new.ops.append(op)
         self.makers.update(dict.fromkeys(op.outputs, op))
         if op.name != "stop_gradient" and not self.moving.isdisjoint(op.inputs):
             self.moving.update(op.outputs)
-        if not self.of_data.isdisjoint(op.inputs):
-            self.of_data.update(op.outputs)
+        if not self.by_row.isdisjoint(op.inputs):
+            self.by_row.update(op.outputs)
 
     def with_safe_input(self, op: Op, place: int, mask: _Mask, depth: int = _DEPTH) -> Op:
         """Return `op`, whose input at `place` the mask discards, or a twin with that made safe."""
@@ -82,7 +85,7 @@ class _Guard:
         shape, of_mask = new.shape(value), new.shape(mask.value)
         fits = len(shape) == len(of_mask) and all(m in (1, n) for m, n in zip(of_mask, shape))
         # A logarithm that all rows share stays one, even if there is only one row.
-        shared = shape[:1] == (1,) and value not in self.of_data
+        shared = shape[:1] in ((), (1,)) and value not in self.by_row
         if not fits or shared or new.avals[value].dtype != np.float64:
             return value
         part = _nudge(new.avals[value], new.avals[mask.value], mask.when_zero)

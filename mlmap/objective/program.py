@@ -103,7 +103,7 @@ class Program:
                 "of numpy, scipy and math, and jnp.where in place of `if` and boolean indexing. "
                 f"JAX says: {str(error).splitlines()[0]}"
             ) from error
-        return Traced(*picking_by_row(guarded(graph), constants))
+        return Traced(*picking_by_row(guarded(graph, graph.arguments[1:]), constants))
 
     def _checked(self, result: Any) -> Any:
         if not isinstance(result, jax.Array | np.ndarray | float | int):
