@@ -13,6 +13,7 @@ from mlmap.objective import kinks
 from mlmap.objective.base import Array, Point
 from mlmap.objective.compiling import compiled
 from mlmap.objective.graph import Graph
+from mlmap.objective.limits import LIMITS, Limits, held_at_limits
 from mlmap.objective.special import LONG_RULES, SHORT_RULES
 from mlmap.objective.waist import waist
 from mlmap.randomness import generator
@@ -31,6 +32,7 @@ class Block(NamedTuple):
     arrays: list[Any]
     weights: Any
     widths: Any = None  # of rounded kinks
+    limits: Limits | None = None
 
     def loss(self, log_densities: Any) -> Any:
         return -jnp.sum(jnp.where(self.weights > 0, log_densities * self.weights, 0.0))
@@ -38,13 +40,13 @@ class Block(NamedTuple):
 
 def log_densities(graph: Graph, x: Any, block: Block, rules: Any = None) -> Any:
     """Evaluate `graph` on a block. JAX can trace this."""
-    return graph(block.constants, arguments(graph, x, block), _rounded(graph, block, rules))[0]
+    return graph(block.constants, arguments(graph, x, block), _rules(graph, block, rules))[0]
 
 
-def _rounded(graph: Graph, block: Block, rules: Any) -> Any:
-    if block.widths is None:
-        return rules
-    return {**(rules or {}), **kinks.rounding(kinks.kink_sites(graph), block.widths)}
+def _rules(graph: Graph, block: Block, rules: Any) -> Any:
+    if block.widths is not None:
+        rules = {**(rules or {}), **kinks.rounding(kinks.kink_sites(graph), block.widths)}
+    return rules if block.limits is None else held_at_limits(graph, rules or {})
 
 
 def arguments(graph: Graph, x: Any, block: Block) -> list[Any]:
@@ -65,7 +67,7 @@ def local_loss(graph: Graph, x: Any, block: Block, rules: Any = None) -> Any:
     if cut is None:
         return loss(graph, x, block, rules)
     given = arguments(graph, x, block)
-    return block.loss(cut.quadratic(block.constants, given, _rounded(graph, block, rules)))
+    return block.loss(cut.quadratic(block.constants, given, _rules(graph, block, rules)))
 
 
 def _slope(graph: Graph, x: Any, block: Block) -> Any:
@@ -105,6 +107,7 @@ class Derivatives:
 
     def __init__(self, graph: Graph, size: int, on_device: bool = False) -> None:
         self.graph, self.size = graph, size
+        self.at_limits = False  # whether some row has been found at one
         self._runs: dict[Any, Callable[..., Any]] = {}
         cells = max(graph.largest_moving, size, 1)
         room = _DEVICE_CELLS if on_device else np.clip(8 * cells, _HOST_CELLS, _CELLS)
@@ -121,18 +124,29 @@ class Derivatives:
             )
         return np.asarray(self._runs[function](x.view(), *args))
 
+    def _derived(self, function: Callable[..., Any], x: Array, block: Block, *args: Any) -> Array:
+        """Return derivatives, through any limit at which the value is a number and they are not."""
+        if not self.at_limits:
+            found = self._call(function, x, block, *args)
+            has_value = function is _scores or math.isfinite(found.flat[self.size])
+            if np.isfinite(found).all() or not has_value:
+                return found
+        found = self._call(function, x, block._replace(limits=LIMITS), *args)
+        self.at_limits |= bool(np.isfinite(found).all())
+        return found
+
     def _by_chunks(self, function: Any, x: Array, block: Block, directions: Array) -> list[Array]:
         count = directions.shape[1]
         width = 1 if count == 1 and not self.cheap else self.width
         padded = np.zeros((-(-max(count, 1) // width), width, self.size))
         padded.reshape(len(padded) * width, self.size)[:count] = directions.T
-        return [self._call(function, x, block, chunk) for chunk in padded]
+        return [self._derived(function, x, block, chunk) for chunk in padded]
 
     def values(self, x: Array, block: Block) -> Array:
         return self._call(log_densities, x, block)
 
     def slope(self, x: Array, block: Block) -> Array:
-        return self._call(_slope, x, block)
+        return self._derived(_slope, x, block)
 
     def curve(self, x: Array, block: Block, directions: Array) -> Array:
         """Return the slope, and under it the slope's change along each direction."""

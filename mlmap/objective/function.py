@@ -202,7 +202,7 @@ class FunctionLikelihood(Likelihood):
 
     def expand(self, x: Array) -> Point:
         point, hessian = self._curve(x, np.eye(self.size))
-        if point.finite and not np.isfinite(hessian).all():  # as x**b has at x = 0
+        if point.finite and not np.isfinite(hessian).all():  # as a power of zero in a loop has
             hessian = differences(self._once, x, np.eye(self.size))
         return point._replace(hessian=(hessian + hessian.T) / 2)
 

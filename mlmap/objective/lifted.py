@@ -5,6 +5,7 @@ a density of a few predictors and shared values, which a `LinearLikelihood` is q
 """
 
 import math
+from collections.abc import Callable
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -29,6 +30,8 @@ from mlmap.objective.workers import compact, map_blocks
 
 _WORTH_LIFTING = 2**16  # rows times parameters
 _densities = Recent()
+
+type _Evaluate = Callable[[Array], Point]
 
 
 class Lifted(FunctionLikelihood):
@@ -74,18 +77,29 @@ class Lifted(FunctionLikelihood):
         linear = LinearLikelihood(density, predictors, columns, self.weights)
         return linear if isinstance(rows := self._counted, slice) else linear.take(rows)
 
+    @property
+    def _behind(self) -> Objective:
+        return _Behind(self.head, self._linear, self.size)
+
     def slope(self, x: Array) -> Point:
-        return self.head.point(x, self._linear.slope)
+        return self._either(self._behind.slope, super().slope, x)
 
     def expand(self, x: Array) -> Point:
-        point = self.head.point(x, self._linear.expand)
-        lacks_curvature = not point.finite and point._replace(hessian=None).finite
-        return super().expand(x) if lacks_curvature else point
+        return self._either(self._behind.expand, super().expand, x)
+
+    def _either(self, quick: _Evaluate, whole: _Evaluate, x: Array) -> Point:
+        """Evaluate, by the `whole` graph where only that has derivatives to go with the value."""
+        if self.derivatives.at_limits:
+            return whole(x)
+        point = quick(x)
+        return whole(x) if math.isfinite(point.value) and not point.finite else point
 
     def curvature(self, x: Array) -> Curvature:
-        return self.head.curvature(x, self._linear)
+        return (super() if self.derivatives.at_limits else self._behind).curvature(x)
 
     def focused(self, x: Array) -> Objective:
+        if self.derivatives.at_limits:
+            return self
         near = self._linear.focused(self.head.along(x, np.zeros((self.size, 1)))[0])
         return self if near is self._linear else _Behind(self.head, near, self.size)
 
@@ -96,9 +110,13 @@ class Lifted(FunctionLikelihood):
         return slice(None) if weights is None or weights.all() else np.flatnonzero(weights)
 
     def score_products(self, x: Array, basis: Array, weights: Array) -> Array:
+        if self.derivatives.at_limits:
+            return super().score_products(x, basis, weights)
         return self._linear.score_products(*self.head.along(x, basis), weights[self._counted])
 
     def score_sums(self, x: Array, basis: Array, codes: Array) -> Array:
+        if self.derivatives.at_limits:
+            return super().score_sums(x, basis, codes)
         return self._linear.score_sums(*self.head.along(x, basis), codes[self._counted])
 
 

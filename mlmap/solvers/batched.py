@@ -14,6 +14,7 @@ from mlmap.objective.compiling import compiled
 from mlmap.objective.derivatives import Block
 from mlmap.objective.devices import Placement, aligned_copy, rows_of
 from mlmap.objective.graph import Graph
+from mlmap.objective.limits import LIMITS, Limits
 from mlmap.objective.workers import map_blocks, thread_count
 from mlmap.solvers.progress import Progress
 from mlmap.solvers.stepping import CLEAR, State, advanced, expanded, initial
@@ -22,6 +23,7 @@ MAX_SIZE = 64  # parameters, past which single fits are as quick
 _MAX_STEPS = 80
 _CHUNK_ROWS = 2**15  # of all the members in one call, so that they stay in cache
 _PILOTS = 64
+_UNSTARTED = 64  # members with no first step, whose single fits would cost another compilation
 
 
 class Members(NamedTuple):
@@ -45,13 +47,29 @@ def solve_many(
     progress: Progress,
 ) -> tuple[Array, Array, Array, Array]:
     """Return each member's optimum, its value, its covariance root, and whether these are sure."""
+    state = _searched(members, priors, placement, progress, None)
+    if np.isinf(state.value).sum() > _UNSTARTED:
+        state = _searched(members, priors, placement, Progress(False), LIMITS)
+    slopes = np.einsum("bi,bij->bj", state.gradient, state.root)
+    x = state.x - np.einsum("bij,bj->bi", state.root, slopes)
+    return x, state.value - (slopes**2).sum(1) / 2, state.root, state.phase == CLEAR
+
+
+def _searched(
+    members: Members,
+    priors: Sequence[tuple[Graph, Block]],
+    placement: Placement | None,
+    progress: Progress,
+    limits: Limits | None,
+) -> State:
     graphs, others = [members.graph, *(graph for graph, _ in priors)], [b for _, b in priors]
     size = members.start.shape[1]
 
     def one(line: Any, block: Block, others: Any) -> Any:
-        return expanded(graphs, State.of(line, size).trial, [block, *others])
+        blocks = [block._replace(limits=limits), *others]
+        return expanded(graphs, State.of(line, size).trial, blocks)
 
-    key = (*(graph.key for graph in graphs), tuple(members.stacked), expanded)
+    key = (*(graph.key for graph in graphs), tuple(members.stacked), limits, expanded)
     evaluate = compiled(key, jax.vmap(one, (0, members.axes, None)))
     advance = compiled(advanced, jax.vmap(advanced))  # apart, as every model shares it
 
@@ -59,12 +77,8 @@ def solve_many(
         return advance(table, evaluate(table, block, others))
 
     if placement is not None:
-        state = _on_device(run, members, placement, progress)
-    else:
-        state = _with_pilots(partial(_on_host, run, members), members, progress)
-    slopes = np.einsum("bi,bij->bj", state.gradient, state.root)
-    x = state.x - np.einsum("bij,bj->bi", state.root, slopes)
-    return x, state.value - (slopes**2).sum(1) / 2, state.root, state.phase == CLEAR
+        return _on_device(run, members, placement, progress)
+    return _with_pilots(partial(_on_host, run, members), members, progress)
 
 
 def _with_pilots(search: Callable[..., State], members: Members, progress: Progress) -> State:

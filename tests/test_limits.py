@@ -1,0 +1,65 @@
+"""Rows at which a function is only a limit, such as a dose of zero, have derivatives too."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.scipy.stats import norm
+from numpy.testing import assert_allclose
+from scipy.optimize import curve_fit
+
+import mlmap
+
+DOSES = np.repeat([0, 0.01, 0.1, 0.3, 1, 3, 10, 100], 3)
+TRUTH, START = np.array([100, 1.5, 0.8]), np.array([90.0, 1, 1])
+CURVES = {
+    "ratio": lambda p, x, xp: p[0] / (1 + (x / p[1]) ** p[2]),
+    "reciprocal": lambda p, x, xp: p[0] / (1 + (p[1] / x) ** p[2]),
+    "logarithm": lambda p, x, xp: p[0] / (1 + xp.exp(p[2] * (xp.log(x) - xp.log(p[1])))),
+    "stretched": lambda p, x, xp: p[0] * xp.exp(-((x / p[1]) ** p[2])),
+    "growth": lambda p, x, xp: p[0] * (1 - xp.exp(-p[1] * x)) ** p[2],
+    "root": lambda p, x, xp: p[0] + 30 * xp.sqrt(p[1] * x) - p[2] * x,
+    "overflow": lambda p, x, xp: p[0] / (1 + xp.exp(-p[2] * (x - 1e3 * (x > 50) - p[1]))),
+}
+
+
+@pytest.mark.parametrize("curve", CURVES.values(), ids=CURVES)
+def test_a_curve_through_its_limit_agrees_with_scipy(random, curve):
+    with np.errstate(all="ignore"):
+        y = curve(TRUTH, DOSES, np) + random.normal(size=len(DOSES))
+        best, cov = curve_fit(
+            lambda x, *p: curve(p, x, np), DOSES, y, START, xtol=1e-14, ftol=1e-14
+        )
+    fit = mlmap.fit_curve(lambda p, x: curve(p, x, jnp), START, DOSES, y)
+    assert_allclose(fit.coef, best, rtol=1e-6)
+    assert_allclose(fit.stderr()["coef"], np.sqrt(cov.diagonal()), rtol=1e-5)
+    assert np.isfinite(fit.predict(DOSES, interval="confidence")).all(axis=None)
+
+
+def test_a_batch_through_a_limit_equals_its_single_fits(random):
+    def log_likelihood(p, data):
+        return norm.logpdf(data[1], CURVES["ratio"](p, data[0], jnp))
+
+    y = CURVES["ratio"](TRUTH, DOSES, np) + random.normal(size=(80, len(DOSES)))
+    batch = mlmap.fit_many(log_likelihood, START, (np.tile(DOSES, (80, 1)), y), progress=False)
+    assert batch.converged.all() and not batch._stack.fits
+    single = mlmap.fit(log_likelihood, START, (DOSES, y[7]))
+    assert_allclose(batch.params[7], single.params, rtol=1e-7)
+    assert_allclose(batch.stderr()[7], single.stderr(), rtol=1e-6)
+
+
+@pytest.mark.parametrize("n", [300, 30_000])
+def test_an_infinite_limit_of_an_interval_is_a_very_distant_one(random, n):
+    def log_likelihood(p, d):
+        low, high = ((d[end] - d["X"] @ p["w"]) / p["sd"] for end in ("low", "high"))
+        return jnp.log(norm.cdf(high) - norm.cdf(low))
+
+    X, groups = random.normal(size=(n, 8)), np.arange(n) % 30
+    bins = np.digitize(X[:, 0] + random.normal(size=n), [-1, 0, 1])
+    init, fits = {"w": np.zeros(8), "sd": mlmap.positive(1.0)}, []
+    for end in (np.inf, 1e3):
+        edges = np.array([-end, -1, 0, 1, end])
+        data = {"X": X, "low": edges[bins], "high": edges[bins + 1]}
+        fits.append(mlmap.fit(log_likelihood, init, data, progress=False))
+    for errors in ({}, {"kind": "HC0"}, {"cluster": groups}):
+        open_, closed = (fit.table(**errors)[["estimate", "stderr"]] for fit in fits)
+        assert_allclose(open_, closed, rtol=1e-5, atol=1e-7)
