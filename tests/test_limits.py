@@ -3,11 +3,13 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.scipy.stats import norm
+from jax.scipy.stats import gamma, norm
 from numpy.testing import assert_allclose
+from scipy import stats
 from scipy.optimize import curve_fit
 
 import mlmap
+from mlmap import positive
 
 DOSES = np.repeat([0, 0.01, 0.1, 0.3, 1, 3, 10, 100], 3)
 TRUTH, START = np.array([100, 1.5, 0.8]), np.array([90.0, 1, 1])
@@ -55,7 +57,7 @@ def test_an_infinite_limit_of_an_interval_is_a_very_distant_one(random, n):
 
     X, groups = random.normal(size=(n, 8)), np.arange(n) % 30
     bins = np.digitize(X[:, 0] + random.normal(size=n), [-1, 0, 1])
-    init, fits = {"w": np.zeros(8), "sd": mlmap.positive(1.0)}, []
+    init, fits = {"w": np.zeros(8), "sd": positive(1.0)}, []
     for end in (np.inf, 1e3):
         edges = np.array([-end, -1, 0, 1, end])
         data = {"X": X, "low": edges[bins], "high": edges[bins + 1]}
@@ -63,3 +65,20 @@ def test_an_infinite_limit_of_an_interval_is_a_very_distant_one(random, n):
     for errors in ({}, {"kind": "HC0"}, {"cluster": groups}):
         open_, closed = (fit.table(**errors)[["estimate", "stderr"]] for fit in fits)
         assert_allclose(open_, closed, rtol=1e-5, atol=1e-7)
+
+
+def test_a_branch_that_the_data_do_not_take_may_be_nan(random):
+    def hurdle(p, y):
+        amount = jnp.log1p(-p["zero"]) + gamma.logpdf(y, p["shape"], scale=p["scale"])
+        return jnp.where(jnp.isnan(y), 0.0, jnp.where(y == 0, jnp.log(p["zero"]), amount))
+
+    amounts = random.gamma(2, 3, 150)
+    y = random.permutation(np.r_[amounts, np.zeros(50), np.full(5, np.nan)])
+    init = {"zero": mlmap.interval(0.5, 0, 1), "shape": positive(1.0), "scale": positive(1.0)}
+    shape, _, scale = stats.gamma.fit(amounts, floc=0)
+    assert_allclose(mlmap.fit(hurdle, init, y).table().estimate, [0.25, shape, scale], rtol=1e-6)
+
+
+def test_zero_to_the_power_of_zero_has_no_slope():
+    with pytest.raises(ValueError, match=r"gradient .* not finite"):
+        mlmap.fit(lambda p, y: jnp.log((y / p[0]) ** (p[1] - 1)), np.ones(2), np.arange(3.0))

@@ -40,13 +40,16 @@ class Block(NamedTuple):
 
 def log_densities(graph: Graph, x: Any, block: Block, rules: Any = None) -> Any:
     """Evaluate `graph` on a block. JAX can trace this."""
-    return graph(block.constants, arguments(graph, x, block), _rules(graph, block, rules))[0]
+    given = arguments(graph, x, block)
+    return graph(block.constants, given, _rules(graph, given, block, rules))[0]
 
 
-def _rules(graph: Graph, block: Block, rules: Any) -> Any:
+def _rules(graph: Graph, given: list[Any], block: Block, rules: Any) -> Any:
     if block.widths is not None:
         rules = {**(rules or {}), **kinks.rounding(kinks.kink_sites(graph), block.widths)}
-    return rules if block.limits is None else held_at_limits(graph, rules or {})
+    if block.limits is not None:
+        rules = held_at_limits(graph, block.constants, given, rules or {})
+    return rules
 
 
 def arguments(graph: Graph, x: Any, block: Block) -> list[Any]:
@@ -67,7 +70,7 @@ def local_loss(graph: Graph, x: Any, block: Block, rules: Any = None) -> Any:
     if cut is None:
         return loss(graph, x, block, rules)
     given = arguments(graph, x, block)
-    return block.loss(cut.quadratic(block.constants, given, _rules(graph, block, rules)))
+    return block.loss(cut.quadratic(block.constants, given, _rules(graph, given, block, rules)))
 
 
 def _slope(graph: Graph, x: Any, block: Block) -> Any:

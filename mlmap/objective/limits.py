@@ -1,11 +1,13 @@
 """Differentiate through a limit, such as that of ``1 / (1 + (half / x) ** n)`` at ``x = 0``.
 
 The value is right there, but the chain rule meets 0 × ∞. Whatever is infinite, or follows from
-an infinity or from a power of zero, stays put as the parameters move. These rules say so, entry by
-entry. They double the work, so they are used only once a derivative has failed.
+an infinity or from a power of zero, stays put as the parameters move. So does, for all that it
+matters, a branch that a ``where`` of the data does not take. These rules say so, entry by entry.
+They double the work, so they are used only once a derivative has failed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
@@ -14,8 +16,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from mlmap.objective.graph import Graph, Op, Rules
+from mlmap.objective.independence import ELEMENTWISE, is_elementwise
+from mlmap.objective.substitutes import is_from_jax
 
-_POWERS = ("pow", "sqrt", "cbrt")
+# Each with the place of the input at whose zero it is constant.
+_POWERS = {"pow": 0, "sqrt": 0, "cbrt": 0, "igamma": 1, "igammac": 1}
 # Unlike `max` or `select_n`, each of these is constant in all of its inputs once one is infinite.
 _ABSORBING = (
     *_POWERS,
@@ -33,18 +38,63 @@ class Limits:
 LIMITS = Limits()
 
 
-def held_at_limits(graph: Graph, rules: Rules) -> Rules:
-    """Return `rules` with no derivative in any entry of a row that is at a limit."""
+def held_at_limits(graph: Graph, constants: Any, arguments: Any, rules: Rules) -> Rules:
+    """Return `rules` for these arguments, with no derivative in any entry that stays put."""
     of_rows = graph.following(graph.captured + graph.arguments[graph.n_free :])
+    branches = _branches(graph)
+    tests = sorted({test for taken in branches.values() for test, _ in taken})
+    truths = dict(zip(tests, replace(graph, outputs=tests).pruned()(constants, arguments)))
 
     def rule(plain: Callable[..., Any], op: Op, *inputs: Any) -> Any:
         made = op.outputs[0]
         if made not in of_rows or not graph.shape(made) or graph.avals[made].dtype != float:
             return plain(op, *inputs)
-        fixed = [lax.stop_gradient(value) for value in inputs]
-        limit = plain(op, *fixed)
-        held = reduce(jnp.logical_or, [abs(value) > _HUGE for value in (limit, *fixed)])
-        held |= fixed[0] == 0 if op.name in _POWERS else False
-        return jnp.where(held, limit, plain(op, *(jnp.where(held, 1, value) for value in inputs)))
+        if taken := [truths[test] == case for test, case in branches.get(made, ())]:
+            plain, inputs = _in_branch(plain, op, inputs, reduce(jnp.logical_and, taken))
+        return _at_limit(plain, op, inputs) if op.name in _ABSORBING else plain(op, *inputs)
 
-    return {**rules, **{name: partial(rule, rules.get(name, Op.bind)) for name in _ABSORBING}}
+    names = (*ELEMENTWISE, "custom_jvp_call")
+    return {**rules, **{name: partial(rule, rules.get(name, Op.bind)) for name in names}}
+
+
+def _at_limit(plain: Callable[..., Any], op: Op, inputs: Sequence[Any]) -> Any:
+    fixed = [lax.stop_gradient(value) for value in inputs]
+    limit = plain(op, *fixed)
+    held = reduce(jnp.logical_or, [abs(value) > _HUGE for value in (limit, *fixed)])
+    if op.name in _POWERS:  # zero to the power of zero is no limit, but a jump
+        held |= (fixed[_POWERS[op.name]] == 0) & (limit != 1 if op.name == "pow" else True)
+    return jnp.where(held, limit, plain(op, *(jnp.where(held, 1, value) for value in inputs)))
+
+
+def _in_branch(
+    plain: Callable[..., Any], op: Op, inputs: Sequence[Any], taken: Any
+) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """Return inputs that move only where a branch is `taken`, and a rule that fits their shapes."""
+    body = op.params.get("call_jaxpr")
+    if body is not None and is_from_jax(body, "xlogy", "xlog1py"):
+        function = getattr(jax.scipy.special, body.debug_info.func_name)
+        plain, body = lambda _, *given: [function(*given)], None
+    return plain, tuple(
+        jnp.where(taken, value, lax.stop_gradient(value))
+        if jnp.shape(value) == taken.shape or (body is None and jnp.size(value) == 1)
+        else value
+        for value in inputs
+    )
+
+
+def _branches(graph: Graph) -> dict[int, list[tuple[int, int]]]:
+    """Return for some values the tests of the data, each with its case, that alone read them."""
+    of_parameters = graph.following(graph.arguments[: graph.n_free])
+    needed: dict[int, set[tuple[int, int]]] = {value: set() for value in graph.outputs}
+    found = {}
+    for op in reversed(graph.ops):
+        own = set()
+        if len(op.outputs) == 1 and is_elementwise(op) and op.name != "broadcast_in_dim":
+            made = op.outputs[0]
+            own = {pair for pair in needed[made] if graph.shape(pair[0]) == graph.shape(made)}
+            found[made] = sorted(own)
+        chooses = op.name == "select_n" and op.inputs[0] not in of_parameters
+        for place, value in enumerate(op.inputs):
+            taken = own | {(op.inputs[0], place - 1)} if chooses and place else own
+            needed[value] = needed.get(value, taken) & taken
+    return found
