@@ -1,6 +1,6 @@
 """The members of a batch that share their rows, and each have a column of the response."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -32,11 +32,14 @@ class Responses:
 
     def __init__(self, X: Any, Y: Any, keywords: Keywords, intercept: bool) -> None:
         frame = Source(Y, "y") if is_frame(Y) else None
-        self.responses = (
+        # One a line. A frame's columns may differ in type, and so stay apart.
+        self.responses: Any = (
             [as_column(frame[name]).copy() for name in frame.names]
             if frame
-            else list(np.asarray(as_column(Y)).T.copy())
+            else np.asarray(as_column(Y)).T.copy()
         )
+        if frame and len({y.dtype for y in self.responses}) == 1 and is_numeric(self.responses[0]):
+            self.responses = np.array(self.responses)
         self.labels = pd.Index(
             list(frame.columns) if frame else range(len(self.responses)), name="group"
         )
@@ -51,6 +54,11 @@ class Responses:
     def table(self, i: int) -> Table:
         return self.reader.gather(self.source, **self.extras | {"y": self.responses[i]})
 
+    def _each(self, function: Callable[[Any], Any]) -> Any:
+        """Return a function of every response: in one call, if they are one array."""
+        whole = isinstance(self.responses, np.ndarray)
+        return function(self.responses) if whole else list(map(function, self.responses))
+
     def model(self, options: Options) -> Model:
         """Return the model of the first, most complete column that can be read."""
 
@@ -59,7 +67,7 @@ class Responses:
                 self.reader.first(self.table(i)), self.reader.keywords, options, reusable=True
             )
 
-        gaps = np.array([pd.isna(y).sum() for y in self.responses])
+        gaps = np.sum(self._each(pd.isna), 1)
         models = (batching.quietly(build, i) for i in np.argsort(gaps, kind="stable"))
         model = next((model for model in models if isinstance(model, Model)), None) or build(0)
         self.complete = (
@@ -84,11 +92,13 @@ class Responses:
             and model.spec.levels in (None, [0, 1], [False, True])
             and not self.reader.keywords.censor
         )
-        places = np.array(
-            [i for i in self.complete if serves and is_numeric(self.responses[i])], int
+        numeric = np.broadcast_to(self._each(is_numeric), len(self.labels)) & serves
+        places = self.complete[numeric[self.complete]]
+        lines = (
+            [self.responses[i] for i in places] if len(places) < len(numeric) else self.responses
         )
-        kept = slice(None) if table.kept is None else table.kept
-        Y = np.array([self.responses[i][kept] for i in places], float).reshape(-1, table.n_rows)
+        Y = np.asarray(lines, float).reshape(len(places), len(self.responses[0]))
+        Y = Y if table.kept is None else Y[:, table.kept]
         valid = support.holds(Y).all(1)
         return (places, Y) if valid.all() else (places[valid], Y[valid])
 
