@@ -34,6 +34,27 @@ def decays(random, count=3000, n=80):
     )
 
 
+def doses(random, count=2000):
+    x = np.repeat([0, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100], 3)
+    start = np.array([0.0, 100, 1, 1])
+
+    def curve(x, low, high, half, slope):
+        return low + (high - low) / (1 + (x / half) ** slope)
+
+    def log_likelihood(p, data):
+        return norm.logpdf(data[1], curve(data[0], *p[0]), p[1])
+
+    truth = random.uniform([0, 80, 0.5, 0.7], [10, 120, 3, 1.6], (count, 4))
+    Y = curve(x, *truth.T[..., None]) + 3 * random.normal(size=(count, len(x)))
+    sets, init = [(x, y) for y in Y], (start, mlmap.positive(1.0))
+    return Job(
+        f"{count:,} dose-response curves with a dose of zero, by fit_many",
+        lambda: mlmap.fit_many(log_likelihood, init, sets, progress=False).params[0],
+        {"SciPy curve_fit loop": lambda: np.array([curve_fit(curve, x, y, start)[0] for y in Y])},
+        lambda found: ((Y - curve(x, *found.T[..., None])) ** 2).sum(),
+    )
+
+
 def truncated(random, n=200_000):
     X, signal = columns(n, 8, seed=5, scaled=False)
     y = random.poisson(np.exp(signal / 2 + 0.5))
@@ -91,7 +112,7 @@ def firth(random, n=20_000, groups=200):
 
 
 def jobs():
-    for job in (decays, truncated, quantile, text_columns, firth):
+    for job in (decays, doses, truncated, quantile, text_columns, firth):
         yield job(np.random.default_rng(6))
     X, y = load_digits(return_X_y=True)
     yield Job(

@@ -139,6 +139,18 @@ def hidden_states(random, n):
     return f"hidden Markov model, 2 states, {n:,} steps", log_likelihood, init, y
 
 
+def process(random, n):
+    def log_likelihood(p, d):
+        shape = jnp.exp(-(((d["x"][:, None] - d["x"]) / p["reach"]) ** 2) / 2)
+        cov = p["signal"] * shape + p["noise"] * jnp.eye(n)
+        return multivariate_normal.logpdf(d["y"], jnp.zeros(n), cov)
+
+    x = random.uniform(0, 12, n)
+    data = {"x": x, "y": np.cos(1.5 * x) + random.normal(0, 0.4, n)}
+    init = dict.fromkeys(["signal", "reach", "noise"], positive(1.0))
+    return f"Gaussian process, {n} points", log_likelihood, init, data
+
+
 def job(name, log_likelihood, init, data):
     layout, ready = Layout.of(init), jax.device_put(data)  # the peer gets the same coordinates
 
@@ -178,3 +190,4 @@ def jobs():
     yield job(*mixture(random, 2000))
     yield job(*choices(random, 60_000))
     yield job(*hidden_states(random, 5000))
+    yield job(*process(random, 500))

@@ -1,5 +1,8 @@
 """Thousands of small negative binomial regressions, written by hand."""
 
+import warnings
+from dataclasses import replace
+
 import numpy as np
 import statsmodels.api as sm
 from scipy import stats
@@ -9,13 +12,11 @@ from benchmarks.data import count_sets, negative_binomial, negative_binomial_ini
 from benchmarks.harness import Job
 
 
-def jobs():
-    data = count_sets(3000, 160, 5)
-
+def job(name, data, goal=None):
     def ours():
-        params = mlmap.fit_many(
-            negative_binomial, negative_binomial_init(5), data, progress=False
-        ).params
+        with warnings.catch_warnings(action="ignore", category=mlmap.FitWarning):
+            init = negative_binomial_init(5)
+            params = mlmap.fit_many(negative_binomial, init, data, progress=False).params
         return np.column_stack([params["w"], 1 / params["theta"]])
 
     def loop():
@@ -27,10 +28,12 @@ def jobs():
         mean, theta = np.exp(np.einsum("bij,bj->bi", data["X"], params[:, :-1])), 1 / params[:, -1:]
         return -stats.nbinom.logpmf(data["y"], theta, theta / (theta + mean)).sum()
 
-    yield Job(
-        "hand-written negative binomial, 3,000 × (160 × 5)",
-        ours,
-        {"statsmodels loop": loop},
-        loss,
-        goal=20,
-    )
+    return Job(name, ours, {"statsmodels loop": loop}, loss, goal)
+
+
+def jobs():
+    data = count_sets(3000, 160, 5)
+    yield job("hand-written negative binomial, 3,000 × (160 × 5)", data, 20)
+    data["y"][::30] = np.random.default_rng(1).binomial(14, 0.5, (100, 160))
+    # The peer stops short of an infinite theta, so no loss is compared.
+    yield replace(job("the same, with theta infinite in 100 of them", data), loss=None)
