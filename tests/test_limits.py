@@ -82,3 +82,18 @@ def test_a_branch_that_the_data_do_not_take_may_be_nan(random):
 def test_zero_to_the_power_of_zero_has_no_slope():
     with pytest.raises(ValueError, match=r"gradient .* not finite"):
         mlmap.fit(lambda p, y: jnp.log((y / p[0]) ** (p[1] - 1)), np.ones(2), np.arange(3.0))
+
+
+def test_a_huge_number_is_no_limit(random):
+    def log_likelihood(p, d):
+        line = p[0] + d["offset"] + p[1] / (1 + 1 / (d["dose"] * jnp.exp(p[2])))
+        return d["y"] * line - jnp.log(1 + jnp.exp(line))
+
+    dose = np.tile(DOSES, 20)
+    y = 1.0 * (random.logistic(size=len(dose)) < 4 * dose / (1 + dose) - 2)
+    y[-1], init = 1.0, np.array([0.0, 1.0, 0.0])
+    near, far = (  # either offset settles its row
+        mlmap.fit(log_likelihood, init, {"dose": dose, "y": y, "offset": np.r_[0 * y[1:], offset]})
+        for offset in (100, 690)
+    )
+    assert_allclose(far.params, near.params, rtol=1e-7)

@@ -48,6 +48,15 @@ def test_rounding_is_not_taken_for_a_maximum():
     assert_allclose(batch.log_likelihood, limit, atol=1e-4)
 
 
+@pytest.mark.parametrize("seed", [13, 17])
+def test_rounding_is_not_taken_for_an_exact_fit(seed):
+    y = np.random.default_rng(seed).poisson(1e6, 500).astype(float)
+    init = {"mean": positive(1.0), "theta": positive(1.0)}
+    fit = mlmap.fit(lambda p, y: negative_binomial(y, **p), init, y, progress=False)
+    assert (fit.status, fit.flagged) == ("boundary", ["theta"])
+    assert_allclose(fit.log_likelihood, poisson.logpmf(y, y.mean()).sum(), atol=0.1)
+
+
 def test_a_level_runs_away_under_rounding_that_does_not_grow(random):
     g = np.repeat(np.arange(3), 50)
     y = random.poisson(np.array([0, 1e9, 2e9])[g]).astype(float)

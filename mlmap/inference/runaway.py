@@ -28,30 +28,27 @@ def short_of_rounding(
     problem: Problem, outcome: Outcome, solve: Callable[[Problem], Outcome]
 ) -> Outcome:
     """Return `outcome`, or if rounding decided it, an edge from which `solve` fitted the rest."""
-    if outcome.verdict.cause == "exact" or not problem.likelihood.in_memory:
+    if not problem.likelihood.in_memory:
         return outcome
-    x, origin, axes = outcome.x.copy(), problem.layout.start, []
+    x, origin, axes, cause = outcome.x.copy(), problem.layout.start, [], outcome.verdict.cause
     journey = np.fmax(abs(x - origin), 0.0)
-    converged = outcome.verdict.cause == "converged"
-    if converged and journey.max(initial=0.0) > _FAR:
-        free, root = slice(None) if outcome.free is None else outcome.free, outcome.verdict.root
-        doubted = np.zeros(len(x), bool)
-        if root is not None:
-            doubted[free] = is_shallow(root, problem.layout.constrained[free], outcome.peak)
-        journey *= doubted
+    if journey.max(initial=0.0) > _FAR:
+        journey *= _doubted(problem, outcome)
     if not journey.max(initial=0.0) > _FAR:
         return outcome
     order = np.lexsort((-journey, ~problem.layout.constrained))
     # Less than this does no harm to an edge, but may be what kept another verdict from being one.
-    harmful = (1e-5 if outcome.verdict.cause == "edge" else 1e-8) + 1e3 * EPS * abs(outcome.value)
+    harmful = (1e-5 if cause == "edge" else 1e-8) + 1e3 * EPS * abs(outcome.value)
+    margin = 50 if cause == "converged" else 5  # a false maximum is as deep as the last real gains
     suspects = order[journey[order] > _FAR][:_SUSPECTS]
     strides = unit_columns(len(x), suspects).T * (x - origin) / _STRIDES
     if len(suspects) > 2 and _noise(problem, x, strides.sum(0)) < harmful / 10:
         return outcome
     for i, stride in zip(suspects, strides):
         noise = _noise(problem, x, stride)
-        # A maximum that noise has made is about as deep as the last real gains.
-        back = _retreat(problem, x, stride, noise, 50 if converged else 5) if noise > harmful else 0
+        back = _retreat(problem, x, stride, noise, margin) if noise > harmful else 0
+        if cause == "exact" and back * abs(stride[i]) < _FAR:  # a true spike is noisy at its tip
+            continue
         # Noise that is the same further back comes from another coordinate.
         if back and _noise(problem, x - (back + 6) * stride, stride) < noise / 8:
             x, axes = x - back * stride, [*axes, int(i)]
@@ -60,6 +57,19 @@ def short_of_rounding(
     pins = Parabolas(_STIFFNESS * np.isin(np.arange(len(x)), axes), x)  # which any solver obeys
     pinned = solve(replace(problem, start=x, warm=True, priors=[*problem.priors, pins]))
     return outcome if pinned.verdict.failed else _as_edge(problem, pinned, axes)
+
+
+def _doubted(problem: Problem, outcome: Outcome) -> Array:
+    """Return the coordinates along which rounding could have led to this verdict."""
+    verdict, doubted = outcome.verdict, np.zeros(len(outcome.x), bool)
+    free = np.arange(len(doubted)) if outcome.free is None else outcome.free
+    if verdict.cause == "exact":
+        doubted[free[verdict.axes]] = not problem.nearly_convex
+    elif verdict.cause != "converged":
+        doubted[:] = True
+    elif verdict.root is not None:
+        doubted[free] = is_shallow(verdict.root, problem.layout.constrained[free], outcome.peak)
+    return doubted
 
 
 def is_shallow(root: Array, constrained: Array, peak: Array | float = 0.0) -> Array:

@@ -27,7 +27,6 @@ _ABSORBING = (
     *("add", "sub", "mul", "div", "integer_pow", "square", "rsqrt"),
     *("exp", "exp2", "expm1", "log", "log1p", "logistic", "tanh", "erf", "erfc"),
 )
-_HUGE = 1e290  # from here on, a derivative overflows
 
 
 @jax.tree_util.register_static
@@ -60,7 +59,7 @@ def held_at_limits(graph: Graph, constants: Any, arguments: Any, rules: Rules) -
 def _at_limit(plain: Callable[..., Any], op: Op, inputs: Sequence[Any]) -> Any:
     fixed = [lax.stop_gradient(value) for value in inputs]
     limit = plain(op, *fixed)
-    held = reduce(jnp.logical_or, [abs(value) > _HUGE for value in (limit, *fixed)])
+    held = reduce(jnp.logical_or, map(jnp.isinf, (limit, *fixed)))
     if op.name in _POWERS:  # zero to the power of zero is no limit, but a jump
         held |= (fixed[_POWERS[op.name]] == 0) & (limit != 1 if op.name == "pow" else True)
     return jnp.where(held, limit, plain(op, *(jnp.where(held, 1, value) for value in inputs)))
