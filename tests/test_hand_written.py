@@ -383,3 +383,19 @@ def test_a_gaussian_process_takes_few_hessians(random, monkeypatch):
     inverse, shape = np.linalg.inv(kernel(fit.params, np.exp)), np.exp(-gaps / fit.params[1])
     for change in (shape, shape * gaps, np.eye(150)):
         assert_allclose(np.trace(inverse @ change), y @ inverse @ change @ inverse @ y, rtol=1e-6)
+
+
+def test_a_gaussian_process_from_a_very_poor_start():
+    random = np.random.default_rng(2)
+    x = np.sort(random.uniform(0, 10, 150))
+    y = np.sin(2 * x) + 0.2 * random.normal(size=150)
+
+    def log_likelihood(p):
+        shape = jnp.exp(-0.5 * ((x[:, None] - x) / p[1]) ** 2)
+        return multivariate_normal.logpdf(y, 0 * y, p[0] ** 2 * shape + p[2] ** 2 * np.eye(150))
+
+    poor, good = (
+        mlmap.fit(log_likelihood, positive(np.array(start)), progress=False)
+        for start in ([0.1, 100, 5], [1, 1, 0.2])
+    )
+    assert_allclose(poor.params, good.params, rtol=1e-6)

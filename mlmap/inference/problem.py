@@ -36,6 +36,12 @@ class Options:
         choose("on_failure", self.on_failure, ("raise", "return"))
 
 
+class _Patient(Sum):
+    """A sum whose Hessians the solvers do not spare."""
+
+    costly_curvature = False
+
+
 @dataclass(frozen=True)
 class Problem:
     """A likelihood and its priors, over the free vector of a layout."""
@@ -48,6 +54,7 @@ class Problem:
     nearly_convex: bool = False
     kinked: bool = False  # whether the optimum is known to lie on kinks
     warm: bool = False  # whether the start is nearer the optimum than a subsample's fit would be
+    patient: bool = False  # whether every step is to have an exact Hessian, whatever that costs
     scale: Array | None = None  # the size of each coordinate's effect, for first-order solvers
     # Builds the problem again from the user's own objects, to see whether they have changed.
     rebuild: Callable[[], Problem] | None = None
@@ -55,6 +62,8 @@ class Problem:
     @property
     def objective(self) -> Objective:
         """The smooth part of the negative log-posterior."""
+        if self.patient and any(term.costly_curvature for term in (self.likelihood, *self.priors)):
+            return _Patient(self.likelihood, *self.priors)
         return Sum(self.likelihood, *self.priors) if self.priors else self.likelihood
 
     @property

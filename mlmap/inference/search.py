@@ -173,7 +173,8 @@ def _second_opinions(problem: Problem, best: Outcome, progress: Progress) -> Out
     def moved(spread: float) -> Problem:
         # Exactly on a special value, such as zero, even the derivatives can mislead.
         nudge = np.minimum(1e-3 / scale, 1e-2 * (1 + abs(start))) + spread * abs(start)
-        return replace(problem, start=start + nudge * random.uniform(-1, 1, len(start)))
+        near = start + nudge * random.uniform(-1, 1, len(start))
+        return replace(problem, start=near, patient=thorough)
 
     lone = (
         best.verdict.cause == "edge" and len(best.verdict.axes) == best.verdict.loose.shape[1] == 1
