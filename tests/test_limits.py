@@ -97,3 +97,17 @@ def test_a_huge_number_is_no_limit(random):
         for offset in (100, 690)
     )
     assert_allclose(far.params, near.params, rtol=1e-7)
+
+
+def test_a_family_may_have_a_branch_that_is_nan(random):
+    def hurdle(y, centre, spread, zero):
+        amount = jnp.log1p(-zero) + norm.logpdf(jnp.log(y), centre, spread) - jnp.log(y)
+        return jnp.where(y == 0, jnp.log(zero), amount)
+
+    family = mlmap.Family(hurdle, links={"centre": "identity", "spread": "log", "zero": "logit"})
+    x = random.normal(size=300)
+    y = random.lognormal(x) * (np.arange(300) % 4 > 0)
+    fit, amounts = mlmap.regress(x, y, family), mlmap.regress(x[y > 0], np.log(y[y > 0]))
+    assert_allclose(fit.params["zero"], 0.25, rtol=1e-7)
+    assert_allclose(fit.coef, amounts.coef, rtol=1e-7)
+    assert_allclose(fit.stderr("HC0")["coef"], amounts.stderr("HC0")["coef"], rtol=1e-6)

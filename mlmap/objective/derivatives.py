@@ -48,7 +48,8 @@ def _rules(graph: Graph, given: list[Any], block: Block, rules: Any) -> Any:
     if block.widths is not None:
         rules = {**(rules or {}), **kinks.rounding(kinks.kink_sites(graph), block.widths)}
     if block.limits is not None:
-        rules = held_at_limits(graph, block.constants, given, rules or {})
+        of_rows = set(filter(graph.shape, graph.following(graph.captured + graph.arguments[1:])))
+        rules = held_at_limits(graph, of_rows, block.constants, given, rules or {})
     return rules
 
 

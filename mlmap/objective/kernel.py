@@ -14,6 +14,7 @@ import numpy as np
 from mlmap.objective import kinks
 from mlmap.objective.base import Array
 from mlmap.objective.graph import trace
+from mlmap.objective.limits import LIMITS, Limits, held_at_limits
 from mlmap.objective.poles import guarded
 from mlmap.objective.row_loop import RowLoop
 from mlmap.objective.special import SHORT_RULES
@@ -26,6 +27,7 @@ class RowDensity:
 
     Its *slots* are the values it is differentiated in: the row's linear predictors, then the free
     values that all rows share. A `shortcut` is the same function where it is not NaN, and quicker.
+    A function that is not `trusted` may have a value, but no derivative, in a row at a limit.
     """
 
     def __init__(
@@ -35,9 +37,10 @@ class RowDensity:
         n_shared: int,
         n_columns: int,
         shortcut: RowDensity | None = None,
+        trusted: bool = True,
     ) -> None:
         self.n_predictors, self.n_shared, self.n_columns = n_predictors, n_shared, n_columns
-        self.shortcut = shortcut
+        self.shortcut, self.trusted = shortcut, trusted
         self.n_slots = n_predictors + n_shared
         # The pairs of slots, in the order that their second derivatives come.
         self.pairs = [(i, j) for i in range(self.n_slots) for j in range(i + 1)]
@@ -51,8 +54,8 @@ class RowDensity:
         # The graph is kept, and must not remember a mesh that the user has set.
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
             graph, self.constants = trace(flat, *scalars)
-            by_row = graph.arguments[:n_predictors] + graph.arguments[self.n_slots :]
-            self.graph = guarded(replace(graph, n_free=self.n_slots), by_row)
+            self._by_row = graph.arguments[:n_predictors] + graph.arguments[self.n_slots :]
+            self.graph = guarded(replace(graph, n_free=self.n_slots), self._by_row)
         self.sites = kinks.kink_sites(self.graph)
         self.widths: Array | None = None
         self.n_constant = 0  # of the last columns
@@ -77,11 +80,14 @@ class RowDensity:
         return twin
 
     def row(self, slots: Sequence[Any], columns: Sequence[Any], extras: Any = None) -> Any:
-        """Return the log-density. JAX can trace this; `extras` is ``(constants, widths)``."""
-        constants, widths = extras or (self.constants, self.widths)
+        """Return the log-density. JAX can trace this; `extras` is constants, widths and limits."""
+        constants, widths, limits = extras or (self.constants, self.widths, None)
         rules = {} if extras is None else SHORT_RULES  # a caller with no `extras` has its own
         if widths is not None:
             rules = {**rules, **kinks.rounding(self.sites, widths)}
+        if limits is not None:
+            of_rows = self.graph.following(self._by_row)
+            rules = held_at_limits(self.graph, of_rows, constants, [*slots, *columns], rules)
         return self.graph(constants, [*slots, *columns], rules)[0]
 
     def derivatives(self, order: int, slots: Any, columns: Any, extras: Any) -> Any:
@@ -139,10 +145,17 @@ class RowDensity:
             self.graph.largest,
         )
 
-    def _run(self, order: int | None, rows: Sequence[Array], alike: Array, n_rows: int) -> Array:
+    def _run(
+        self,
+        order: int | None,
+        rows: Sequence[Array],
+        alike: Array,
+        n_rows: int,
+        limits: Limits | None = None,
+    ) -> Array:
         if (key := (order, self.n_constant)) not in self._runs:
             self._runs[key] = self._loop(order)
-        return self._runs[key](rows, alike, (self.constants, self.widths), n_rows)
+        return self._runs[key](rows, alike, (self.constants, self.widths, limits), n_rows)
 
     def __call__(
         self, order: int | None, rows: Sequence[Array], shared: Array, n_rows: int
@@ -154,11 +167,17 @@ class RowDensity:
         if self.n_constant:
             rows, constants = rows[: -self.n_constant], rows[-self.n_constant :]
             shared = np.array([*shared, *(column[0] for column in constants)])
-        if self.shortcut is None or order is None:
+        if order is None:
             return self._run(order, rows, shared, n_rows)
-        found = self.shortcut._run(order, rows, shared, n_rows)
-        left = np.flatnonzero(~np.isfinite(found.sum(0)))
-        if len(left):  # only then is the full form compiled
-            rows = [line[left] if len(line) > 1 else line for line in rows]
-            found[:, left] = self._run(order, rows, shared, len(left))
+        found = (self.shortcut or self)._run(order, rows, shared, n_rows)
+
+        def again(wanted: Array, limits: Limits | None) -> None:
+            if len(left := np.flatnonzero(wanted)):  # only then is another form compiled
+                lines = [line[left] if len(line) > 1 else line for line in rows]
+                found[:, left] = self._run(order, lines, shared, len(left), limits)
+
+        if self.shortcut is not None:
+            again(~np.isfinite(found.sum(0)), None)
+        if order and not self.trusted:
+            again(np.isfinite(found[0]) & ~np.isfinite(found.sum(0)), LIMITS)
         return found

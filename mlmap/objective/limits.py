@@ -31,22 +31,26 @@ _ABSORBING = (
 
 @jax.tree_util.register_static
 class Limits:
-    """A block that holds `LIMITS` is differentiated by the rules of this module."""
+    """A compiled function that is passed `LIMITS` differentiates by the rules of this module."""
 
 
 LIMITS = Limits()
 
 
-def held_at_limits(graph: Graph, constants: Any, arguments: Any, rules: Rules) -> Rules:
-    """Return `rules` for these arguments, with no derivative in any entry that stays put."""
-    of_rows = graph.following(graph.captured + graph.arguments[graph.n_free :])
+def held_at_limits(
+    graph: Graph, of_rows: set[int], constants: Any, arguments: Any, rules: Rules
+) -> Rules:
+    """Return `rules` for these arguments, with no derivative in any entry that stays put.
+
+    Only the values `of_rows` are held: a parameter that is itself at a limit may well leave it.
+    """
     branches = _branches(graph)
     tests = sorted({test for taken in branches.values() for test, _ in taken})
     truths = dict(zip(tests, replace(graph, outputs=tests).pruned()(constants, arguments)))
 
     def rule(plain: Callable[..., Any], op: Op, *inputs: Any) -> Any:
         made = op.outputs[0]
-        if made not in of_rows or not graph.shape(made) or graph.avals[made].dtype != float:
+        if made not in of_rows or graph.avals[made].dtype != float:
             return plain(op, *inputs)
         if taken := [truths[test] == case for test, case in branches.get(made, ())]:
             plain, inputs = _in_branch(plain, op, inputs, reduce(jnp.logical_and, taken))

@@ -16,6 +16,7 @@ from jax import lax
 from mlmap.families import integration
 from mlmap.families.family import Family
 from mlmap.families.links import LINKS, forms
+from mlmap.families.registry import is_built_in
 from mlmap.families.supports import SUPPORTS, Support
 from mlmap.objective.constraints import Constraint, Interval, Ordered
 from mlmap.objective.kernel import RowDensity
@@ -275,6 +276,7 @@ def _kernel(observation: Observation, method: Callable[..., Any]) -> RowDensity:
             shared,
             len(observation.columns) + known,
             _kernel(observation, Observation.shortcut) if quick else None,
+            is_built_in(observation.family),
         )
     except jax.errors.JAXTypeError as error:
         raise TypeError(
