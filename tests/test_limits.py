@@ -111,3 +111,19 @@ def test_a_family_may_have_a_branch_that_is_nan(random):
     assert_allclose(fit.params["zero"], 0.25, rtol=1e-7)
     assert_allclose(fit.coef, amounts.coef, rtol=1e-7)
     assert_allclose(fit.stderr("HC0")["coef"], amounts.stderr("HC0")["coef"], rtol=1e-6)
+
+
+def test_the_logarithm_of_a_dose_of_zero_may_be_a_column(random):
+    def log_likelihood(p, d):
+        line = p["b"] * jnp.log(d["dose"]) + d["X"] @ p["w"]
+        return norm.logpdf(d["y"], 1 / (1 + jnp.exp(-line)), 0.1)
+
+    dose, X = np.tile(DOSES, 1000), random.normal(size=(24_000, 4))
+    y = dose / (dose + np.exp(X[:, 0])) + random.normal(0, 0.1, len(dose))
+    init, fits = {"b": 0.5, "w": np.zeros(4)}, []
+    for least in (0, 1e-100):
+        data = {"dose": np.maximum(dose, least), "X": X, "y": y}
+        fits.append(mlmap.fit(log_likelihood, init, data, progress=False))
+    for errors in ({}, {"kind": "HC0"}, {"cluster": np.arange(len(y)) % 50}):
+        zero, tiny = (fit.table(**errors)[["estimate", "stderr"]] for fit in fits)
+        assert_allclose(zero, tiny, rtol=1e-5, atol=1e-7)

@@ -123,7 +123,7 @@ class Cut(NamedTuple):
 
         n_columns = len(self.columns) - len(whole) + len(self.derived)
         try:
-            density = RowDensity(row, self.n_predictors, len(order), n_columns)
+            density = RowDensity(row, self.n_predictors, len(order), n_columns, trusted=False)
             density(2, [np.ones(1)] * (self.n_predictors + n_columns), np.ones(len(order)), 1)
         except NotImplementedError, TypeError:
             return None

@@ -178,6 +178,6 @@ class RowDensity:
 
         if self.shortcut is not None:
             again(~np.isfinite(found.sum(0)), None)
-        if order and not self.trusted:
+        if order and not (self.trusted or math.isfinite(found.sum())):
             again(np.isfinite(found[0]) & ~np.isfinite(found.sum(0)), LIMITS)
         return found

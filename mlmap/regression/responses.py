@@ -94,10 +94,8 @@ class Responses:
         )
         numeric = np.broadcast_to(self._each(is_numeric), len(self.labels)) & serves
         places = self.complete[numeric[self.complete]]
-        lines = (
-            [self.responses[i] for i in places] if len(places) < len(numeric) else self.responses
-        )
-        Y = np.asarray(lines, float).reshape(len(places), len(self.responses[0]))
+        Y = self.responses if len(places) == len(numeric) else [self.responses[i] for i in places]
+        Y = np.asarray(Y, float).reshape(len(places), len(self.responses[0]))
         Y = Y if table.kept is None else Y[:, table.kept]
         valid = support.holds(Y).all(1)
         return (places, Y) if valid.all() else (places[valid], Y[valid])

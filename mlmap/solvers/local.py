@@ -107,10 +107,12 @@ def spectrum(
     return values, directions
 
 
-def dead(values: Array, slopes: Array, point: Point, scale: Array) -> Array:
-    """Return which directions have neither curvature nor slope, beyond rounding."""
+def live(whole: Spectrum, point: Point, scale: Array) -> tuple[Array, Array, Array]:
+    """Return the part of a spectrum that has curvature or slope beyond rounding, and its slopes."""
+    (values, directions), slopes = whole, point.gradient @ whole[1]
     size = 1 + np.linalg.norm(slopes) + np.linalg.norm(scale * point.x)
-    return (abs(values) < DEAD) & (abs(slopes) < 1e-11 * size)
+    kept = ~((abs(values) < DEAD) & (abs(slopes) < 1e-11 * size))
+    return values[kept], directions[:, kept], slopes[kept]
 
 
 def signs(size: int) -> Array:

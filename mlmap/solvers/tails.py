@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mlmap.objective.base import Array, Objective, Point
-from mlmap.solvers.local import EPS, dead, filled, scales, spectrum, whiten
+from mlmap.solvers.local import EPS, filled, live, scales, spectrum, whiten
 
 _BEGUN = 1e-2  # nats still to gain, at most
 _SHORTEST = 4  # steps, which cost no more than a leap and its test
@@ -56,9 +56,9 @@ class Tail(NamedTuple):
         if not (far.finite and far.value < point.value):
             return None
         step = _newton_step(objective, far)
-        usual, miss = abs(self.step * self.scale), abs((step - self.step) * self.scale)
+        usual, off = abs(self.step * self.scale), abs((step - self.step) * self.scale)
         decrement, forecast = -float(far.gradient @ step), self.decrement * self.share**steps
-        if not ((miss < 0.2 * usual + 0.02 * usual.max()).all() and decrement < 100 * forecast):
+        if not ((off < 0.2 * usual + 0.02 * usual.max()).all() and decrement < 100 * forecast):
             return None
         after = objective.expand(far.x + step)
         miss = abs(far.value - after.value - (1 - self.share) * decrement)
@@ -70,10 +70,8 @@ def _newton_step(objective: Objective, point: Point) -> Array:
     if (root := whiten(point.hessian)) is not None:
         return root @ -(point.gradient @ root)
     scale = filled(scales(point.hessian), point.x)
-    values, directions = spectrum(objective, point, scale)
-    slopes = point.gradient @ directions
-    live = ~dead(values, slopes, point, scale)
-    return directions[:, live] @ (-slopes[live] / abs(values[live]))
+    values, directions, slopes = live(spectrum(objective, point, scale), point, scale)
+    return directions @ (-slopes / abs(values))
 
 
 def spent(objective: Objective, point: Point, unit: float, goal: float) -> Point | None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlmap.objective.base import Array, Objective, Point
-from mlmap.solvers.local import EPS, Manner, Solution, blur, dead, filled, scales, spectrum, whiten
+from mlmap.solvers.local import EPS, Manner, Solution, blur, filled, live, scales, spectrum, whiten
 from mlmap.solvers.progress import Progress
 from mlmap.solvers.tails import Tail, spent
 
@@ -79,11 +79,9 @@ class Model(NamedTuple):
     @classmethod
     def of(cls, values: Array, directions: Array, point: Point, scale: Array) -> Model:
         """Return the same from a `spectrum` that is at hand."""
-        slopes = point.gradient @ directions
-        live = ~dead(values, slopes, point, scale)
-        values, directions = values[live], directions[:, live]
+        values, directions, slopes = live((values, directions), point, scale)
         root = directions / np.sqrt(np.maximum(abs(values), 1e-300))
-        return cls(values, directions, slopes[live], root, bool((values > 0).all()))
+        return cls(values, directions, slopes, root, bool((values > 0).all()))
 
     @classmethod
     def in_plane(cls, point: Point, scale: Array, plain: _Plain) -> Model:
