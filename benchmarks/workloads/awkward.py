@@ -15,44 +15,39 @@ from benchmarks.data import columns, events
 from benchmarks.harness import Job, ladder
 
 
-def decays(random, count=3000, n=80):
-    x, (top, rate) = np.linspace(0, 8, n), random.uniform([2, 0.2], [9, 1.5], (count, 2)).T
-    Y = top[:, None] * np.exp(-np.outer(rate, x)) + 0.1 * random.normal(size=(count, n))
-    sets, init = [(x, y) for y in Y], (np.ones(2), mlmap.positive(1.0))
-
-    def curve(x, top, rate, *, xp=np):
-        return top * xp.exp(-rate * x)
+def curves(name, curve, start, x, Y):
+    """Return the job of fitting ``curve(x, *coefficients, xp=)`` to each line of `Y`."""
+    sets, init = [(x, y) for y in Y], (start, mlmap.positive(1.0))
 
     def log_likelihood(p, data):
         return norm.logpdf(data[1], curve(data[0], *p[0], xp=jnp), p[1])
 
     return Job(
-        f"{count:,} decay curves of {n} points, by fit_many",
-        lambda: mlmap.fit_many(log_likelihood, init, sets, progress=False).params[0],
-        {"SciPy curve_fit loop": lambda: np.array([curve_fit(curve, x, y)[0] for y in Y])},
-        lambda found: ((Y - curve(x, found[:, :1], found[:, 1:])) ** 2).sum(),
-    )
-
-
-def doses(random, count=2000):
-    x = np.repeat([0, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100], 3)
-    start = np.array([0.0, 100, 1, 1])
-
-    def curve(x, low, high, half, slope):
-        return low + (high - low) / (1 + (x / half) ** slope)
-
-    def log_likelihood(p, data):
-        return norm.logpdf(data[1], curve(data[0], *p[0]), p[1])
-
-    truth = random.uniform([0, 80, 0.5, 0.7], [10, 120, 3, 1.6], (count, 4))
-    Y = curve(x, *truth.T[..., None]) + 3 * random.normal(size=(count, len(x)))
-    sets, init = [(x, y) for y in Y], (start, mlmap.positive(1.0))
-    return Job(
-        f"{count:,} dose-response curves with a dose of zero, by fit_many",
+        f"{len(Y):,} {name}, by fit_many",
         lambda: mlmap.fit_many(log_likelihood, init, sets, progress=False).params[0],
         {"SciPy curve_fit loop": lambda: np.array([curve_fit(curve, x, y, start)[0] for y in Y])},
         lambda found: ((Y - curve(x, *found.T[..., None])) ** 2).sum(),
     )
+
+
+def decays(random, count=3000, n=80):
+    def curve(x, top, rate, *, xp=np):
+        return top * xp.exp(-rate * x)
+
+    x, truth = np.linspace(0, 8, n), random.uniform([2, 0.2], [9, 1.5], (count, 2))
+    Y = curve(x, *truth.T[..., None]) + 0.1 * random.normal(size=(count, n))
+    return curves(f"decay curves of {n} points", curve, np.ones(2), x, Y)
+
+
+def doses(random, count=2000):
+    def curve(x, low, high, half, slope, *, xp=np):
+        return low + (high - low) / (1 + (x / half) ** slope)
+
+    x = np.repeat([0, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100], 3)
+    truth = random.uniform([0, 80, 0.5, 0.7], [10, 120, 3, 1.6], (count, 4))
+    Y = curve(x, *truth.T[..., None]) + 3 * random.normal(size=(count, len(x)))
+    start = np.array([0.0, 100, 1, 1])
+    return curves("dose-response curves with a dose of zero", curve, start, x, Y)
 
 
 def truncated(random, n=200_000):

@@ -50,7 +50,7 @@ def own_spectrum(objective: Objective, point: Point) -> Spectrum:
 
 def yardsticks(point: Point, own: Spectrum) -> Array:
     """Return one standard error along every direction that has any curvature or slope."""
-    return Model.of(*own, point, filled(scales(point.hessian), point.x)).root
+    return Model.of(own, point, filled(scales(point.hessian), point.x)).root
 
 
 def by_rank(objective: Objective, point: Point) -> tuple[Array, Array]:

@@ -62,9 +62,10 @@ class Problem:
     @property
     def objective(self) -> Objective:
         """The smooth part of the negative log-posterior."""
-        if self.patient and any(term.costly_curvature for term in (self.likelihood, *self.priors)):
+        whole = Sum(self.likelihood, *self.priors) if self.priors else self.likelihood
+        if self.patient and whole.costly_curvature:
             return _Patient(self.likelihood, *self.priors)
-        return Sum(self.likelihood, *self.priors) if self.priors else self.likelihood
+        return whole
 
     @property
     def has_prior(self) -> bool:

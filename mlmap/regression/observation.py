@@ -276,7 +276,7 @@ def _kernel(observation: Observation, method: Callable[..., Any]) -> RowDensity:
             shared,
             len(observation.columns) + known,
             _kernel(observation, Observation.shortcut) if quick else None,
-            is_built_in(observation.family),
+            trusted=is_built_in(observation.family),
         )
     except jax.errors.JAXTypeError as error:
         raise TypeError(

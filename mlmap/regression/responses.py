@@ -1,6 +1,6 @@
 """The members of a batch that share their rows, and each have a column of the response."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -32,14 +32,15 @@ class Responses:
 
     def __init__(self, X: Any, Y: Any, keywords: Keywords, intercept: bool) -> None:
         frame = Source(Y, "y") if is_frame(Y) else None
-        # One a line. A frame's columns may differ in type, and so stay apart.
-        self.responses: Any = (
-            [as_column(frame[name]).copy() for name in frame.names]
-            if frame
-            else np.asarray(as_column(Y)).T.copy()
-        )
-        if frame and len({y.dtype for y in self.responses}) == 1 and is_numeric(self.responses[0]):
-            self.responses = np.array(self.responses)
+        self.responses: Any  # one a line
+        if frame:  # its columns may differ in type
+            self.responses = [as_column(frame[name]).copy() for name in frame.names]
+            self.gaps = np.array([pd.isna(y).sum() for y in self.responses])
+            self.numeric = np.array([is_numeric(y) for y in self.responses])
+        else:
+            self.responses = np.asarray(as_column(Y)).T.copy()
+            self.gaps = pd.isna(self.responses).sum(1)
+            self.numeric = np.full(len(self.responses), is_numeric(self.responses))
         self.labels = pd.Index(
             list(frame.columns) if frame else range(len(self.responses)), name="group"
         )
@@ -54,11 +55,6 @@ class Responses:
     def table(self, i: int) -> Table:
         return self.reader.gather(self.source, **self.extras | {"y": self.responses[i]})
 
-    def _each(self, function: Callable[[Any], Any]) -> Any:
-        """Return a function of every response: in one call, if they are one array."""
-        whole = isinstance(self.responses, np.ndarray)
-        return function(self.responses) if whole else list(map(function, self.responses))
-
     def model(self, options: Options) -> Model:
         """Return the model of the first, most complete column that can be read."""
 
@@ -67,7 +63,7 @@ class Responses:
                 self.reader.first(self.table(i)), self.reader.keywords, options, reusable=True
             )
 
-        gaps = np.sum(self._each(pd.isna), 1)
+        gaps = self.gaps
         models = (batching.quietly(build, i) for i in np.argsort(gaps, kind="stable"))
         model = next((model for model in models if isinstance(model, Model)), None) or build(0)
         self.complete = (
@@ -92,9 +88,9 @@ class Responses:
             and model.spec.levels in (None, [0, 1], [False, True])
             and not self.reader.keywords.censor
         )
-        numeric = np.broadcast_to(self._each(is_numeric), len(self.labels)) & serves
-        places = self.complete[numeric[self.complete]]
-        Y = self.responses if len(places) == len(numeric) else [self.responses[i] for i in places]
+        places = self.complete[self.numeric[self.complete] & serves]
+        everyone = len(places) == len(self.labels)
+        Y = self.responses if everyone else [self.responses[i] for i in places]
         Y = np.asarray(Y, float).reshape(len(places), len(self.responses[0]))
         Y = Y if table.kept is None else Y[:, table.kept]
         valid = support.holds(Y).all(1)

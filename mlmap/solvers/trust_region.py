@@ -10,7 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlmap.objective.base import Array, Objective, Point
-from mlmap.solvers.local import EPS, Manner, Solution, blur, filled, live, scales, spectrum, whiten
+from mlmap.solvers.local import (
+    EPS,
+    Manner,
+    Solution,
+    Spectrum,
+    blur,
+    filled,
+    live,
+    scales,
+    spectrum,
+    whiten,
+)
 from mlmap.solvers.progress import Progress
 from mlmap.solvers.tails import Tail, spent
 
@@ -74,12 +85,12 @@ class Model(NamedTuple):
     @classmethod
     def at(cls, objective: Objective, point: Point, scale: Array) -> Model:
         """Return the model in the eigenbasis of the scaled Hessian, less its dead directions."""
-        return cls.of(*spectrum(objective, point, scale), point, scale)
+        return cls.of(spectrum(objective, point, scale), point, scale)
 
     @classmethod
-    def of(cls, values: Array, directions: Array, point: Point, scale: Array) -> Model:
+    def of(cls, whole: Spectrum, point: Point, scale: Array) -> Model:
         """Return the same from a `spectrum` that is at hand."""
-        values, directions, slopes = live((values, directions), point, scale)
+        values, directions, slopes = live(whole, point, scale)
         root = directions / np.sqrt(np.maximum(abs(values), 1e-300))
         return cls(values, directions, slopes, root, bool((values > 0).all()))
 
