@@ -91,6 +91,16 @@ def test_the_other_parameters_are_those_of_the_limit(prior):
         assert not (abs(fit.params["w"] - limit.params["coef"]) > 1e-3 * errors).any()
 
 
+def test_a_limit_costs_one_search_whether_or_not_its_parameter_is_marked(random):
+    y = random.binomial(8, 0.25, 50).astype(float)
+    marked = mlmap.fit(lambda p, y: negative_binomial(y, *p), positive(np.ones(2)), y)
+    logged = mlmap.fit(lambda p, y: negative_binomial(y, *jnp.exp(p)), np.zeros(2), y)
+    for fit in (marked, logged):
+        assert (fit.status, fit.flagged) == ("boundary", ["params[1]"])
+        assert_allclose(fit.log_likelihood, poisson.logpmf(y, y.mean()).sum(), atol=1e-4)
+    assert len(logged.history) < 2 * len(marked.history)
+
+
 @given(st.integers(0, 99), st.integers(1, 25))
 def test_any_number_of_empty_levels_leaves_the_others_their_means(seed, n_empty):
     random = np.random.default_rng(seed)

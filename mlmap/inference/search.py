@@ -205,12 +205,8 @@ def _second_opinions(problem: Problem, best: Outcome, progress: Progress) -> Out
 
 
 def _heads_for(edge: Outcome, problem: Problem, manner: Manner) -> bool:
-    """Whether a search levels off just short of that edge, which spares the way to its limit.
-
-    The edge must lie along constrained coordinates alone, with none left adrift there.
-    """
-    verdict = edge.verdict
-    if verdict.cause != "edge" or not problem.layout.constrained[verdict.loose.any(1)].all():
+    """Whether a search levels off just short of that edge, which spares the way to its limit."""
+    if edge.verdict.cause != "edge":
         return False
     point = problem.objective.expand(problem.start)
     if not point.finite:
