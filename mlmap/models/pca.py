@@ -269,7 +269,11 @@ def _with_gaps(rows: Array, q: int, seed: int, progress: Progress) -> tuple[_Axe
         steps = slopes @ loadings.T @ loadings + np.exp(x[-1]) * slopes
         return np.append(steps, 2 * slope[-1] / max(width - q, 1)) / n
 
-    stop = limited_memory(likelihood, layout.start, metric, 1e-12 * seen.sum(), progress)
+    def is_exact(x: Array) -> bool:  # then steps would crawl on through rounding
+        return np.exp(x[-1]) < 1e-15 * start.variances[0]
+
+    enough = 1e-12 * seen.sum()
+    stop = limited_memory(likelihood, layout.start, metric, enough, progress, until=is_exact)
     params = layout.shape.unflatten(stop.x)
     lengths, components = np.linalg.svd(params["loadings"], full_matrices=q == width)[1:]
     noise = np.exp(params["log_noise"])

@@ -45,12 +45,14 @@ def limited_memory(
     *,
     lasso: Lasso | None = None,
     max_steps: int = 5000,
+    until: Callable[[Array], bool] | None = None,
 ) -> Stop:
     """Minimise from `x` until the estimated squared Newton decrement is below `enough`.
 
     ``metric(x, v)`` multiplies a vector by a rough inverse of the Hessian at x. With a
     `lasso`, each step keeps to one orthant, so zeros are exact. A stationary point is a minimum
-    if the objective is convex; otherwise only its curvature can show that.
+    if the objective is convex; otherwise only its curvature can show that. The search gives up
+    at any point for which `until` is true.
     """
     with np.errstate(all="ignore"), serial_blas():
         point, calm, decrement = objective.slope(x), 0, 0.0
@@ -78,6 +80,8 @@ def limited_memory(
             pairs.append(_Pair(move, change, move @ change))
             point, value = found
             progress.step(value)
+            if until and until(point.x):
+                break
     return Stop(point.x, value, False)
 
 
