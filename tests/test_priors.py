@@ -148,6 +148,17 @@ def test_evidence_picks_the_scale_of_the_exact_marginal_likelihood(random):
     assert_allclose(fit.coef, np.linalg.solve(X.T @ X + np.eye(6) / best.x**2, X.T @ y), rtol=1e-5)
 
 
+@pytest.mark.parametrize("size", [6.0, 12.0])
+def test_evidence_picks_the_higher_of_two_peaks(size):
+    # Each row informs one coefficient. The last is large, and a scale that suits it costs the rest.
+    x, y = np.array([1, 1, 1, 1, 1e-3]), np.array([3, -3, 3, -3, size])
+    scales = np.geomspace(1e-2, 1e6, 200_001)
+    evidence = stats.norm.logpdf(y, 0, np.hypot(1, np.outer(scales, x))).sum(1)
+    assert np.count_nonzero(np.diff(np.sign(np.diff(evidence))) < 0) == 2
+    fit = mlmap.regress(np.diag(x), y, intercept=False, prior=Normal(scale="evidence"), **KNOWN)
+    assert_allclose(fit.prior_scale, scales[evidence.argmax()], rtol=1e-4)
+
+
 def test_path_matches_scikit_learn(random):
     X = random.normal(size=(100, 12)) + 1
     y, folds = X[:, :3] @ [2, -1, 0.5] + random.normal(size=100), np.arange(100) % 4

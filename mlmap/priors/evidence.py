@@ -1,6 +1,8 @@
 """Choose the scale of a normal prior by maximising Laplace's evidence."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 
@@ -8,9 +10,12 @@ from mlmap.errors import warn
 from mlmap.inference.problem import Options, Problem
 from mlmap.inference.search import search
 from mlmap.inference.solved import Solved
-from mlmap.objective.base import require_dense
+from mlmap.objective.base import Array, require_dense
+from mlmap.objective.workers import serial_blas
 from mlmap.priors.terms import Assignment, with_priors
 from mlmap.solvers.progress import Progress
+
+_SPACING, _LONGEST = 2.0, 100  # of the grid of log-scales
 
 
 def at_scale(assignment: Assignment, scale: float) -> Assignment:
@@ -23,52 +28,59 @@ def best_scale(problem: Problem, assignment: Assignment, show: bool | None) -> f
     from scipy.optimize import minimize_scalar
 
     require_dense(problem.layout.size)
-    start = problem.start
+    grid = _grid(problem, assignment)
+    with Progress(show, "evidence") as progress, serial_blas(), np.errstate(invalid="ignore"):
+        loss = _minus_evidence(problem, assignment, progress)
+        while min(grid, key=loss) == grid[-1] and len(grid) < _LONGEST:
+            grid.append(grid[-1] + _SPACING)
+        # Columns of very different sizes can make several peaks.
+        peaks = [
+            minimize_scalar(loss, (low, middle, high), tol=1e-6 / (1 + abs(middle))).x
+            for low, middle, high in zip(grid, grid[1:], grid[2:])
+            if loss(middle) < min(loss(low), loss(high))
+        ]
+        best = min([*grid, *peaks], key=loss)
+    if loss(best) == np.inf:
+        raise ValueError(
+            'Normal(scale="evidence") needs a smooth, strict maximum, and no scale gave one.'
+        )
+    if best == grid[0]:
+        warn(
+            "The evidence is greatest at a prior scale of zero: it favours leaving these terms out."
+        )
+    return float(np.exp(best))
+
+
+def _grid(problem: Problem, assignment: Assignment) -> list[float]:
+    """Return log-scales from far below any standard error to far above what one row resolves."""
     entries = np.concatenate([entries for prior, entries in assignment if prior.is_open])
-    curvature = abs(problem.likelihood.curvature(start).diagonal())
+    curvature = abs(problem.likelihood.curvature(problem.start).diagonal())
     curvature = curvature[np.isin(problem.layout.owners, entries) & (curvature > 0)]
     if not len(curvature):
         raise ValueError('Normal(scale="evidence") applies to no coefficient that the data inform.')
-    with Progress(show, "evidence") as progress:
+    rows = problem.likelihood.total_weight or 1.0
+    low, high = np.log([1e-3 / curvature.max() ** 0.5, 10 * (rows / curvature.min()) ** 0.5])
+    return np.arange(low, high, _SPACING).tolist()
 
-        def loss(log_scale: float) -> float:
-            nonlocal start
-            posterior = with_priors(
-                replace(problem, start=start), at_scale(assignment, np.exp(log_scale))
-            )
-            outcome = search(posterior, Options(), Progress(False))
-            progress.step()
-            if outcome.verdict.status != "converged":
-                return np.inf
-            start = outcome.x
-            return float(np.nan_to_num(-Solved(posterior, outcome).log_evidence(), nan=np.inf))
 
-        # From far below any standard error to far above what a single row can resolve.
-        rows = problem.likelihood.total_weight or 1.0
-        grid = list(
-            np.arange(
-                np.log(1e-3 / curvature.max() ** 0.5),
-                np.log(10 * (rows / curvature.min()) ** 0.5),
-                1.0,
-            )
-        )
-        losses = [loss(value) for value in grid]
-        while np.argmin(losses) == len(grid) - 1 and len(grid) < 200:
-            grid.append(grid[-1] + 1)
-            losses.append(loss(grid[-1]))
-        k = int(np.argmin(losses))
-        if losses[k] == np.inf:
-            raise ValueError(
-                'Normal(scale="evidence") needs a smooth, strict maximum, and no scale gave one.'
-            )
-        if k == 0:
-            warn(
-                "The evidence is greatest at a prior scale of zero: it favours leaving these terms "
-                "out."
-            )
-            return float(np.exp(grid[0]))
-        with np.errstate(invalid="ignore"):
-            found = minimize_scalar(
-                loss, bounds=(grid[k] - 1, grid[k] + 1), options={"xatol": 1e-6}
-            )
-    return float(np.exp(found.x))
+def _minus_evidence(
+    problem: Problem, assignment: Assignment, progress: Progress
+) -> Callable[[float], float]:
+    """Return that as a function of the log-scale. Each fit starts from the nearest before it."""
+    optima: dict[float, Array] = {}
+
+    @cache
+    def loss(log_scale: float) -> float:
+        near = problem
+        if optima:
+            start = optima[min(optima, key=lambda other: abs(other - log_scale))]
+            near = replace(problem, start=start, warm=True)
+        posterior = with_priors(near, at_scale(assignment, np.exp(log_scale)))
+        outcome = search(posterior, Options(), Progress(False))
+        progress.step()
+        if outcome.verdict.status != "converged":
+            return np.inf
+        optima[log_scale] = outcome.x
+        return float(np.nan_to_num(-Solved(posterior, outcome).log_evidence(), nan=np.inf))
+
+    return loss
