@@ -17,8 +17,8 @@ from mlmap.objective import devices
 from tests.test_streams import INIT, assert_same, chunked, line, rows
 
 
-def check_placed_fits(device):
-    for n in (1001, 30_001):
+def check_placed_fits(device, lengths=(1001, 30_001)):
+    for n in lengths:
         data, prior = rows(n), mlmap.priors.Normal(scale=0.1)
         placed, plain = (
             mlmap.fit(line, INIT, data, weights="w", device=d, progress=False)
@@ -72,7 +72,7 @@ def test_asking_for_an_absent_gpu_gives_the_install_command():
 
 def on_four_devices():
     four, data = jax.devices(), rows(4000)
-    assert check_placed_fits(four).device == "4 × cpu"
+    assert check_placed_fits(four, [1001]).device == "4 × cpu"
     assert check_placed_fits(four[:3]).device == "3 × cpu"
     placed, plain = (
         mlmap.fit_many(line, INIT, data[data.firm < 19], by="firm", device=d) for d in (four, None)

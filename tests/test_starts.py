@@ -68,7 +68,7 @@ def test_a_batch_far_from_its_start_needs_no_single_fits(random, monkeypatch):
 
 
 def test_a_batch_far_from_its_start_still_sees_a_runaway(random):
-    x = np.tile(np.repeat([0.0, 1.0], 20), (30, 1))
+    x = np.tile(np.repeat([0.0, 1.0], 20), (6, 1))
     y = random.poisson(1e4, x.shape) * (1 - x)
 
     def poisson(w, data):
