@@ -22,6 +22,7 @@ from mlmap.solvers.local import (
     spectrum,
     whiten,
 )
+from mlmap.solvers.strategy import WIDE
 from mlmap.solvers.trust_region import Model
 
 FADED = 0.03  # of its peak: a scale that has fallen this far is suspect
@@ -187,6 +188,15 @@ def split_wide(
     return Split(loose[:, :0], loose[:, present], np.array([False, null])[present], axes, travel)
 
 
+def flat_among(among: Array, objective: Objective, x: Array, unit: float) -> Array:
+    """Return a column that stands for all the flat directions `among` these coordinates, if any."""
+    curvature, free = objective.curvature(x), np.isin(np.arange(len(x)), among)
+    scale = filled(np.sqrt(abs(curvature.diagonal())), x)
+    point, guide = objective.slope(x), Preconditioner()
+    loose, flat = _loose_among(free, objective, point, curvature, scale, unit, guide)
+    return (loose / scale)[:, None][:, : int(flat)]
+
+
 def _loose_among(
     free: Array,
     objective: Objective,
@@ -296,7 +306,10 @@ def spike_coordinates(objective: Objective, point: Point, origin: Array, unit: f
         return objective.slope(x).value - point.value
 
     most = 1e3 * abs(objective.slope(origin).value - point.value)
-    return np.array(
-        [i for i in np.flatnonzero(moved) if 5 * unit < rise(i, 1) < min(3 * rise(i, 0.5), most)],
-        int,
-    )
+    if objective.size > WIDE:  # too many to try, so the curvature rules out those that are pinned
+        moved &= ~(abs(objective.curvature(point.x).diagonal()) * journey**2 > 1e6 * most)
+
+    def carried(i: Any) -> bool:
+        return 5 * unit < (whole := rise(i, 1)) < most and whole < 3 * rise(i, 0.5)
+
+    return np.array(list(filter(carried, np.flatnonzero(moved))), int)

@@ -104,7 +104,9 @@ def judge(
         if found is True:
             return Verdict("converged")
         if objective.size > _MAX_DIAGNOSIS:
-            return case.stalled(point) if found is False else case.stationary(point, found)
+            if found is False:
+                return case.spike(point) if case.has_diverged(point) else case.stalled(point)
+            return case.stationary(point, found)
     return case.dense(
         objective.expand(point.x) if point.hessian is None else point, solution.passed
     )
@@ -218,7 +220,8 @@ class _Case:
         onward = point.x.copy()
         onward[axes] += 0.05 * (point.x - self.origin)[axes]
         blocked = np.inf > self.objective.slope(onward).value > point.value + self.unit
-        sharp = sharp or blur(point) > _BLURRED or bool(self.far_gone(point)[axes].any())
+        blurred = blur(point, self.peak if point.hessian is None else None) > _BLURRED
+        sharp = sharp or blurred or bool(self.far_gone(point)[axes].any())
         if not len(axes) or (blocked and not sharp):
             return self.stalled(point)
         backed = point.x.copy()
@@ -228,10 +231,17 @@ class _Case:
         places = (point.x, point.x + (backed - point.x) / 5, backed)
         after, short, before = (likelihood.counted_log_densities(self.whole(x)) for x in places)
         gains = np.fmax(after, short) - before
-        rest = np.setdiff1d(np.arange(len(point.x)), axes)
         finite = abs(self.problem.layout.values(self.whole(point.x))).max() < DIVERGED
         if not (len(gains) > 1 and finite and (gains > 3).all()):
             return Verdict("spike", axes=axes)
+        return self.exact(point, axes, backed)
+
+    def exact(self, point: Point, axes: Array, backed: Array) -> Verdict:
+        """Find what an exact fit leaves undetermined. `backed` has its `axes` at their start."""
+        rest = np.setdiff1d(np.arange(len(point.x)), axes)
+        if len(rest) > _MAX_DIAGNOSIS:
+            null = geometry.flat_among(rest, self.objective, backed, self.unit)
+            return Verdict("exact", None, null, null, axes)
         held = self.objective.restricted(point.x, rest)
         inner = held.expand(point.x[rest])
         regular, loose = geometry.by_rank(held, inner)
