@@ -6,11 +6,13 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from mlmap.objective.base import Array, Curvature, Objective, Point, unit_columns
+from mlmap.objective.roots import pivoted_roots
 from mlmap.randomness import generator
 from mlmap.solvers.conjugate import Preconditioner, conjugate_gradients
 from mlmap.solvers.local import (
     DEAD,
     EPS,
+    WEAK,
     Solution,
     Spectrum,
     filled,
@@ -26,6 +28,7 @@ from mlmap.solvers.strategy import WIDE
 from mlmap.solvers.trust_region import Model
 
 FADED = 0.03  # of its peak: a scale that has fallen this far is suspect
+_FLAT = 1e-18  # scaled curvature that the rounding of a wide factor can leave where there is none
 
 
 class Split(NamedTuple):
@@ -54,11 +57,27 @@ def yardsticks(point: Point, own: Spectrum) -> Array:
     return Model.of(own, point, filled(scales(point.hessian), point.x)).root
 
 
+def placed(directions: Array, among: Array, size: int) -> Array:
+    """Return directions `among` some coordinates as directions among all."""
+    if len(among) == size:
+        return directions
+    whole = np.zeros((size, directions.shape[1]))
+    whole[among] = directions
+    return whole
+
+
 def by_rank(objective: Objective, point: Point) -> tuple[Array, Array]:
     """Return the directions with curvature, one standard error long, and those with none."""
     root = whiten(point.hessian)
     if root is not None:
         return root, root[:, :0]
+    if objective.size > WIDE:  # where eigenvalues take thirty times as long as a factor
+        scale = filled(scales(point.hessian), point.x)[:, None]
+        root, rest = (d / scale for d in pivoted_roots(point.hessian / scale / scale.T, WEAK))
+        probe = rest @ generator(0).standard_normal((rest.shape[1], 1))
+        bend = np.vdot(probe, objective.curvature(point.x).times(probe))
+        if abs(bend) < _FLAT * rest.shape[1]:
+            return root, rest / EPS**0.5
     values, directions = own_spectrum(objective, point)
     curved = values > DEAD
     return directions[:, curved] / np.sqrt(values[curved]), directions[:, ~curved] / EPS**0.5
@@ -306,7 +325,7 @@ def spike_coordinates(objective: Objective, point: Point, origin: Array, unit: f
         return objective.slope(x).value - point.value
 
     most = 1e3 * abs(objective.slope(origin).value - point.value)
-    if objective.size > WIDE:  # too many to try, so the curvature rules out those that are pinned
+    if point.hessian is None:  # too many to try, so the curvature rules out those that are pinned
         moved &= ~(abs(objective.curvature(point.x).diagonal()) * journey**2 > 1e6 * most)
 
     def carried(i: Any) -> bool:

@@ -49,6 +49,11 @@ class Record:
     errors: Errors | None = None  # None until computed, in a large fit
     log_evidence: float | None = None  # likewise
 
+    @property
+    def has_whole_ridge(self) -> bool:
+        """Whether `null` and `n_params` are final. In a wide fit they wait for the errors."""
+        return self.errors is not None or not self.null.size
+
 
 def length(rows: Array) -> Array:
     """Return the norm of each row, without overflow or underflow."""

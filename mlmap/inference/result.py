@@ -71,7 +71,6 @@ class Fit:
     log_likelihood = _recorded("log_likelihood", "The log-likelihood at the estimate.")
     log_posterior = _recorded("log_posterior", "The log-likelihood plus the log-prior.")
     nobs = _recorded("nobs", "The number of rows, or the sum of their weights; None if unknown.")
-    n_params = _recorded("n_params", "The number of free, identified values.")
     history = _recorded("history", "The log-posterior after each step of the solver.")
     prior_scale = _recorded("prior_scale", "The scale that the evidence chose, if it was asked to.")
     device = _recorded("device", "Where the fit ran.")
@@ -87,15 +86,22 @@ class Fit:
         return self._record.status == "converged"
 
     @property
+    def n_params(self) -> int:
+        """The number of free, identified values."""
+        if not self._record.has_whole_ridge:
+            self._errors()
+        return self._record.n_params
+
+    @property
     def aic(self) -> float:
         """Akaike's criterion, ``2 k - 2 log L``."""
-        return 2 * self._record.n_params - 2 * self._record.log_likelihood
+        return 2 * self.n_params - 2 * self._record.log_likelihood
 
     @property
     def bic(self) -> float:
         """Schwarz's criterion, ``k log n - 2 log L``; NaN if `nobs` is unknown."""
         record = self._record
-        return float(record.n_params * np.log(record.nobs or np.nan) - 2 * record.log_likelihood)
+        return float(self.n_params * np.log(record.nobs or np.nan) - 2 * record.log_likelihood)
 
     @property
     def log_evidence(self) -> float:
@@ -118,14 +124,15 @@ class Fit:
         return self._solved
 
     def _errors(self, kind: str | None = None, cluster: Any = None) -> Errors:
-        if kind is not None or cluster is not None:
-            solved = self._rows("This kind of covariance")
-            with solved.rows.team.together():
-                return solved.errors(kind, cluster)
-        if self._record.errors is None:
-            require_dense(self._record.n_params)
-            self._record.errors = self._rows("The covariance").errors()
-        return self._record.errors
+        record, default = self._record, kind is None and cluster is None
+        if record.errors is None and (default or not record.has_whole_ridge):
+            require_dense(record.n_params)
+            self._rows("The covariance").complete(record)
+        if default and record.errors:
+            return record.errors
+        solved = self._rows("This kind of covariance")
+        with solved.rows.team.together():
+            return solved.errors(kind, cluster)
 
     def _stderr(self, errors: Errors) -> Array:
         return np.where(self._record.unknown, np.nan, length(errors.root))
@@ -345,8 +352,9 @@ class Fit:
     ) -> Summary:
         """Return the verdict and then the `table`, as text that Jupyter shows as HTML."""
         record = self._record
-        lines = [*self._description(), summary.facts(record, self.aic, self.bic), *record.notes]
         too_wide = record.errors is None and record.n_params > _MAX_SUMMARY
+        scores = (self.aic, self.bic) if record.has_whole_ridge else (np.nan, np.nan)
+        lines = [*self._description(), summary.facts(record, *scores), *record.notes]
         if record.status in FAILURES or (too_wide and kind is None and cluster is None):
             table = pd.DataFrame({"estimate": record.values}, record.names)
         else:

@@ -70,25 +70,45 @@ class Solved:
 
     def embedded(self, directions: Array | None) -> Array:
         """Return directions over the active coordinates as directions over all."""
-        if directions is not None and self.outcome.free is None:
-            return directions
-        whole = np.zeros((self.layout.size, 0 if directions is None else directions.shape[1]))
-        if directions is not None:
-            whole[self.free] = directions
-        return whole
+        if directions is None:
+            return np.zeros((self.layout.size, 0))
+        return geometry.placed(directions, self.free, self.layout.size)
+
+    @cached_property
+    def _by_rank(self) -> tuple[Array, Array | None]:
+        """The verdict's root and null directions, with what a matrix-free one left to be found."""
+        verdict = self.verdict
+        if verdict.root is not None or verdict.failed:
+            return verdict.root, verdict.null
+        require_dense(len(self.free))
+        tip = verdict.axes if verdict.cause == "exact" else []  # whose curvature is only rounding
+        kept = np.delete(np.arange(len(self.free)), tip)
+        active: Objective = self.problem.objective
+        if len(kept) < self.layout.size:
+            active = active.restricted(self.x, self.free[kept])
+        found = geometry.by_rank(active, active.expand(self.x[self.free[kept]]))
+        root, null = (geometry.placed(part, kept, len(self.free)) for part in found)
+        return root, null if null.size and self.embedded(verdict.null).size else verdict.null
 
     @cached_property
     def observed(self) -> Array:
         """The root of the observed covariance, in free coordinates."""
-        if self.verdict.failed:
-            return self.embedded(None)
-        if self.verdict.root is not None:
-            return self.embedded(self.verdict.root)
-        require_dense(len(self.free))
-        active: Objective = self.problem.objective
-        if self.outcome.free is not None:
-            active = active.restricted(self.x, self.free)
-        return self.embedded(geometry.by_rank(active, active.expand(self.x[self.free]))[0])
+        return self.embedded(None if self.verdict.failed else self._by_rank[0])
+
+    @property
+    def null(self) -> Array:
+        """All the directions that the data say nothing about, in free coordinates."""
+        found = self.embedded(self.verdict.null)
+        return self.embedded(self._by_rank[1]) if found.size else found
+
+    def complete(self, record: Record) -> None:
+        """Put the default errors in the record, and the whole of a ridge of which it has a line."""
+        record.errors = self.errors()
+        if self.verdict.root is None and record.null.size:
+            null, root = (self.layout.push(self.x, d) for d in (self.null, self.observed))
+            record.loose = np.hstack([record.loose[:, : -record.null.shape[1]], null])
+            record.null, record.n_params = null, len(self.free) - null.shape[1]
+            record.unknown |= inestimable(null, root)
 
     def inverted(self, information: Array, basis: Array) -> Array:
         """Return the covariance root for the likelihood's `information`, given along `basis`."""

@@ -243,10 +243,8 @@ class _Case:
             null = geometry.flat_among(rest, self.objective, backed, self.unit)
             return Verdict("exact", None, null, null, axes)
         held = self.objective.restricted(point.x, rest)
-        inner = held.expand(point.x[rest])
-        regular, loose = geometry.by_rank(held, inner)
-        root, null = (np.zeros((len(point.x), part.shape[1])) for part in (regular, loose))
-        root[rest], null[rest] = regular, loose
+        found = geometry.by_rank(held, held.expand(point.x[rest]))
+        root, null = (geometry.placed(part, rest, len(point.x)) for part in found)
         return Verdict("exact", root, null, null, axes)
 
     def stalled(self, point: Point) -> Verdict:

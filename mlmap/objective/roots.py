@@ -20,6 +20,19 @@ def scaled_cholesky(matrix: Array, least: float) -> tuple[Array, Array] | None:
     return None if failed or lapack.dpocon(factor, 1.0)[0] < least else (factor, scale)
 
 
+def pivoted_roots(matrix: Array, least: float) -> tuple[Array, Array]:
+    """Return R with ``Rᵀ matrix R = I``, and the directions that this leaves out, as columns.
+
+    The matrix has a unit diagonal, or less. Along those directions it is below `least`.
+    """
+    factor, order, rank, _ = lapack.dpstrf(matrix, least)
+    inverse = lapack.dtrtri(np.triu(factor[:rank, :rank]))[0] if rank else np.zeros((0, 0))
+    basis = np.eye(len(matrix))
+    basis[:rank, :rank], basis[:rank, rank:] = inverse, -inverse @ factor[:rank, rank:]
+    basis = basis[np.argsort(order)]
+    return basis[:, :rank], basis[:, rank:]
+
+
 def square_root(matrix: Array, inverse: bool = False) -> Array:
     """Return R with ``R Rᵀ`` equal to a positive semi-definite matrix, or to its inverse."""
     if not np.isfinite(matrix).all():

@@ -12,7 +12,7 @@ from mlmap.families.supports import SUPPORTS
 from mlmap.inference import wald
 from mlmap.inference.record import Errors, Record
 from mlmap.inference.verdict import FAILURES
-from mlmap.objective.base import Array
+from mlmap.objective.base import MAX_DENSE, Array
 from mlmap.regression.fitted import Fitted
 from mlmap.regression.observation import Observation
 from mlmap.regression.response import fixed_key
@@ -90,9 +90,17 @@ def means(fitted: Fitted, record: Record, errors: Callable[[], Errors] | None) -
     categorical = fitted.spec.family.support == "category"
     result = fitted.evaluate(Observation.chances) if categorical else fitted.mean()
     if record.null.size and errors:
-        unknown = np.zeros(fitted.n_rows, bool)
+        if not record.has_whole_ridge and record.n_params > MAX_DENSE:
+            raise ValueError(
+                f"This fit is unidentified, and past {MAX_DENSE:,} parameters mlmap cannot tell "
+                "which predictions the data determine. Add a prior, remove the collinear terms, "
+                "or pass determined=False."
+            )
+        unknown, (root, _, dof) = np.zeros(fitted.n_rows, bool), errors()
         for slopes in (fitted.mean(1, level)[1:] for level in range(len(result))):
-            unknown |= fitted.spread(slopes, record.null) > fitted.spread(slopes, errors().root)
+            # Least squares with no rows to spare has no errors, and each row's would be sigma.
+            error = record.values[-1] if np.isnan(dof) else fitted.spread(slopes, root)
+            unknown |= fitted.spread(slopes, record.null) > error
         if unknown.any():
             warn(
                 f"{unknown.sum():,} of {len(unknown):,} predictions are NaN: they depend on "

@@ -146,10 +146,9 @@ class RegressionFit(Fit):
             choose("interval", interval, ("confidence", "prediction"))
         given = _per_row(offset, exposure, trials, var_weights, fixed)
         fitted, table = self._on(new_data, given, interval == "prediction")
-        spec, means = (
-            fitted.spec,
-            prediction.means(fitted, self._record, self._errors if determined else None),
-        )
+        doubted = determined and new_data is not None  # the training rows determine their own
+        spec = fitted.spec
+        means = prediction.means(fitted, self._record, self._errors if doubted else None)
         counts = fitted.columns["trials"] if trials is not None else 1.0
         if interval is None and spec.family.support != "category":
             return table.spread(means[0] * counts)

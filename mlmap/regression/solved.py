@@ -39,8 +39,7 @@ class SolvedRegression(Solved):
     @property
     def n_coefficients(self) -> int:
         shared = self.spec.observation.kernel(Observation.log_density).n_shared
-        null = 0 if self.verdict.null is None else self.verdict.null.shape[1]
-        return len(self.free) - shared - null
+        return len(self.free) - shared - self.null.shape[1]
 
     @property
     def dof(self) -> float:

@@ -96,7 +96,9 @@ def result_of(
     )
     solved.require_visible_rows()
     chi2, key = solved.chi2(), row_key([], None, None)
-    if chi2 is not None and not problem.has_prior:
+    # The rank of a wide ridge is not worth a dense matrix to a note.
+    ranked = outcome.verdict.root is not None or not solved.embedded(outcome.verdict.null).size
+    if chi2 is not None and ranked and not problem.has_prior:
         notes = [
             *notes,
             f"χ² = {chi2:.6g} on {(nobs or 0) - solved.n_coefficients:g} degrees of freedom.",

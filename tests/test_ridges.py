@@ -1,0 +1,81 @@
+"""What the data determine is right on a ridge, and the rest is NaN, however wide the fit is."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from scipy import sparse
+
+import mlmap
+from mlmap.inference import verdict
+from mlmap.objective.roots import pivoted_roots
+
+pytestmark = pytest.mark.filterwarnings("ignore::mlmap.FitWarning")
+
+
+@pytest.fixture(params=[3000, 600], ids=["dense", "matrix-free"])
+def either_verdict(monkeypatch, request):
+    monkeypatch.setattr(verdict, "_MAX_DIAGNOSIS", request.param)
+
+
+@pytest.mark.usefixtures("either_verdict")
+@pytest.mark.parametrize("fixed", [{}, {"sigma": 1}], ids=["estimated", "known"])
+@pytest.mark.parametrize("width", [60, 620])
+def test_more_columns_than_rows(random, width, fixed, tmp_path):
+    X, y = random.normal(size=(30, width)), random.normal(size=30)
+    fit = mlmap.regress(X, y, fixed=fixed, progress=False)
+    assert fit.status == ("unidentified" if fixed else "boundary")
+    assert fit.n_params == 30 + (not fixed)
+    assert np.isnan(fit.stderr()["coef"]).all()
+    fit.save(tmp_path / "fit")
+    for one in (fit, mlmap.load(tmp_path / "fit")):
+        with pytest.warns(mlmap.FitWarning, match="1 of 3 predictions are NaN"):
+            found = one.predict([X[0], (X[1] + X[2]) / 2, X[0] + 1])
+        assert_allclose(found, [y[0], (y[1] + y[2]) / 2, np.nan], atol=1e-6)
+
+
+@pytest.mark.usefixtures("either_verdict")
+@pytest.mark.parametrize("family", ["gaussian", "poisson"])
+@pytest.mark.parametrize("first", ["predict", "aic", "HC1"])
+def test_a_factor_that_another_contains_changes_nothing(random, family, first):
+    firm, x = np.repeat(np.arange(620), 4), random.normal(size=2480)
+    data = {"firm": firm, "trade": firm % 5, "x": x, "y": 1 + random.poisson(9, 2480)}
+    plain, nested = (
+        mlmap.regress(f"y ~ C(firm) + x{more}", data, family, progress=False)
+        for more in ("", " + C(trade)")
+    )
+    assert nested.status == "unidentified"
+    # Each of these must find the whole ridge for itself.
+    if first == "predict":
+        assert_allclose(nested.predict(data), plain.predict(), rtol=1e-6)
+        assert np.isnan(nested.predict(data | {"trade": (firm + 1) % 5})).all()
+    elif first == "aic":
+        assert_allclose(nested.aic, plain.aic, rtol=1e-10)
+    kind = first if first == "HC1" else None
+    assert_allclose(nested.table(kind).loc["x"], plain.table(kind).loc["x"], rtol=1e-5)
+    assert nested.table(kind).stderr.filter(like="trade").isna().all()
+
+
+def test_past_the_dense_limit_a_ridge_predicts_only_on_request(random):
+    X = sparse.random(40, 20_001, 0.01, "csr", rng=random)
+    fit = mlmap.regress(X, y := random.normal(size=40), fixed={"sigma": 1})
+    assert_allclose(fit.predict(), y, atol=1e-6)
+    assert_allclose(fit.predict(X, determined=False), y, atol=1e-6)
+    assert "AIC" not in fit.summary()
+    with pytest.raises(ValueError, match="determined=False"):
+        fit.predict(X)
+
+
+def test_a_row_without_weight_determines_nothing():
+    fit = mlmap.regress([[0, 0], [1, 1], [2, 2], [0, 1]], [1, 2, 4, 9], weights=[1, 1, 1, 0])
+    assert_allclose(fit.predict(), [5 / 6, 14 / 6, 23 / 6, np.nan])
+
+
+@given(st.integers(0, 99), st.integers(0, 12))
+def test_pivoted_roots_whiten_the_range_and_span_the_rest(seed, rank):
+    rows = np.random.default_rng(seed).normal(size=(rank, 12)) / 10
+    root, rest = pivoted_roots(rows.T @ rows, 1e-12)
+    assert_allclose((rows @ root).T @ rows @ root, np.eye(rank), atol=1e-7)
+    assert_allclose(rows @ rest, 0, atol=1e-9)
+    assert np.linalg.matrix_rank(np.hstack([root, rest])) == 12
