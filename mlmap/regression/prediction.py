@@ -13,6 +13,7 @@ from mlmap.inference import wald
 from mlmap.inference.record import Errors, Record
 from mlmap.inference.verdict import FAILURES
 from mlmap.objective.base import MAX_DENSE, Array
+from mlmap.randomness import generator
 from mlmap.regression.fitted import Fitted
 from mlmap.regression.observation import Observation
 from mlmap.regression.response import fixed_key
@@ -22,6 +23,7 @@ from mlmap.regression.specification import Specification
 from mlmap.regression.table import Table
 
 _HERMITE = np.polynomial.hermite_e.hermegauss(9)
+_SKETCH = 16  # random combinations, which give a length to within a half
 
 
 def new_table(
@@ -97,10 +99,11 @@ def means(fitted: Fitted, record: Record, errors: Callable[[], Errors] | None) -
                 "or pass determined=False."
             )
         unknown, (root, _, dof) = np.zeros(fitted.n_rows, bool), errors()
+        null, root = _sketched(record.null), _sketched(root)
         for slopes in (fitted.mean(1, level)[1:] for level in range(len(result))):
             # Least squares with no rows to spare has no errors, and each row's would be sigma.
             error = record.values[-1] if np.isnan(dof) else fitted.spread(slopes, root)
-            unknown |= fitted.spread(slopes, record.null) > error
+            unknown |= fitted.spread(slopes, null) > error
         if unknown.any():
             warn(
                 f"{unknown.sum():,} of {len(unknown):,} predictions are NaN: they depend on "
@@ -109,6 +112,13 @@ def means(fitted: Fitted, record: Record, errors: Callable[[], Errors] | None) -
             )
         result[:, unknown] = np.nan
     return result
+
+
+def _sketched(basis: Array) -> Array:
+    """Return a few columns along which any move is roughly as long as along all of `basis`."""
+    if basis.shape[1] <= _SKETCH:
+        return basis
+    return basis @ generator(0).normal(0, _SKETCH**-0.5, (basis.shape[1], _SKETCH))
 
 
 def is_uncertain(fitted: Fitted, record: Record, errors: Errors, which: int) -> Array:
