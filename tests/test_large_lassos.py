@@ -3,11 +3,14 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy import sparse
 from scipy.special import expit
 
 import mlmap
 from mlmap import FitWarning
 from mlmap.priors import ElasticNet, Laplace, Normal
+from mlmap.solvers import proximal
+from mlmap.solvers.limited_memory import limited_memory
 
 
 def wide(random, n=10_000, p=520):
@@ -92,3 +95,23 @@ def test_priors_by_name_make_one_term_of_each_form(random):
     assert len(fit._solved.problem.priors) == 2
     assert_allclose(fit.coef, whole.coef, atol=1e-7)
     assert_allclose(fit.log_posterior, whole.log_posterior, rtol=1e-10)
+
+
+@pytest.mark.parametrize("family", ["gaussian", "bernoulli"])
+@pytest.mark.parametrize("steps", [5000, 3], ids=["quasi-Newton", "handed over"])
+def test_a_lasso_that_keeps_a_thousand_sparse_columns(random, monkeypatch, family, steps):
+    searches = []
+
+    def counted(*args, max_steps, **keywords):
+        searches.append(max_steps)
+        return limited_memory(*args, max_steps=min(max_steps, steps), **keywords)
+
+    monkeypatch.setattr(proximal, "limited_memory", counted)
+    X = sparse.random(4000, 1300, 0.01, "csr", rng=random)
+    y = 1.0 * (X @ random.normal(size=1300) > random.logistic(size=4000))
+    fixed = {"sigma": 1} if family == "gaussian" else {}
+    fit = mlmap.regress(X, y, family, prior=Laplace(scale=5), fixed=fixed, progress=False)
+    coef, pull = fit.coef.to_numpy()[1:], 5 * X.T @ (y - fit.predict())
+    assert fit.converged and searches and 800 < np.count_nonzero(coef) < 1300
+    assert_allclose(pull[coef != 0], np.sign(coef[coef != 0]), atol=1e-4)
+    assert (abs(pull[coef == 0]) <= 1).all()

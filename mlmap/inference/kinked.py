@@ -8,9 +8,10 @@ import numpy as np
 from mlmap.inference.problem import Problem
 from mlmap.inference.verdict import Outcome, Verdict, judge, strict_root
 from mlmap.objective.base import Array, Held, Objective, Point
+from mlmap.solvers.lasso import Lasso
 from mlmap.solvers.local import Manner, Solution, blur, filled, scales, signs
 from mlmap.solvers.progress import Progress
-from mlmap.solvers.proximal import Lasso, Reached, first_point, head_start, proximal_newton
+from mlmap.solvers.proximal import Reached, first_point, head_start, proximal_newton
 from mlmap.solvers.strategy import WIDE, NotFinite, minimise, started, unit_of
 
 _DIGITS = range(1, 21)  # to which kinks are sharp in turn, for as long as that matters
@@ -95,6 +96,9 @@ def by_proximal(problem: Problem, progress: Progress) -> Outcome:
     if rounded is not None:
         return _sharpened(problem, lasso, rounded, reached.point, unit, progress)
     found = _judged(problem, lasso, objective, reached, unit)
+    if found.verdict.cause == "stalled" and reached.model is None:  # its steps had no Hessian
+        reached = proximal_newton(objective, lasso, reached.point, unit, progress, dense=True)
+        found = _judged(problem, lasso, objective, reached, unit)
     if not (reached.optimal and found.verdict.cause == "stalled"):
         return found
     # Rounding in a parameter that has run away can damp every step. A trust region copes with it.
@@ -119,7 +123,7 @@ def _sharpened(
     for digits in _DIGITS:
         objective = rounded(10.0**-digits)
         point, optimal, _ = proximal_newton(
-            objective, lasso, objective.slope(point.x), unit, progress
+            objective, lasso, objective.slope(point.x), unit, progress, dense=True
         )
         values.append(point.value + lasso.value(point.x))
         if _is_sharp(objective, point, values, 8):

@@ -10,7 +10,7 @@ from mlmap.errors import choose, listing, whole
 from mlmap.objective.base import Array, Likelihood, Objective, Sum
 from mlmap.objective.devices import requested
 from mlmap.objective.parameters import Layout
-from mlmap.solvers.proximal import Lasso
+from mlmap.solvers.lasso import Lasso
 from mlmap.solvers.stochastic import SGD, sgd
 
 _LARGE = 5e6  # rows times parameters

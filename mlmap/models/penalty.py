@@ -10,7 +10,7 @@ from mlmap.objective.data import Dataset
 from mlmap.objective.function import FunctionLikelihood
 from mlmap.objective.program import Program
 from mlmap.priors import ElasticNet, Laplace, Normal, Prior
-from mlmap.solvers.proximal import Lasso
+from mlmap.solvers.lasso import Lasso
 
 _KINDS = {kind.__name__: kind for kind in (Normal, Laplace, ElasticNet)}
 

@@ -20,9 +20,9 @@ from mlmap.objective.special import log_sigmoids, sigmoid
 from mlmap.objective.staging import evaluate
 from mlmap.priors import Normal, Prior
 from mlmap.reading import likelihood_of
+from mlmap.solvers.lasso import Lasso
 from mlmap.solvers.limited_memory import limited_memory
 from mlmap.solvers.progress import Progress
-from mlmap.solvers.proximal import Lasso
 
 _BIASES = Normal(scale=10.0)  # keeps finite the bias of a unit that is never on
 

@@ -19,7 +19,7 @@ from mlmap.objective.parameters import Layout
 from mlmap.objective.pieces import Codes
 from mlmap.objective.polynomials import Parabolas
 from mlmap.priors.densities import Jeffreys, Laplace, Prior
-from mlmap.solvers.proximal import Lasso
+from mlmap.solvers.lasso import Lasso
 
 # Each prior with the places, among the flat natural values, that it applies to.
 Assignment = Sequence[tuple[Prior, Array]]

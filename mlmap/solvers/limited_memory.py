@@ -10,9 +10,9 @@ from scipy.linalg.blas import daxpy
 
 from mlmap.objective.base import Array, Objective, Point
 from mlmap.objective.workers import serial_blas
+from mlmap.solvers.lasso import Lasso
 from mlmap.solvers.local import EPS
 from mlmap.solvers.progress import Progress
-from mlmap.solvers.proximal import Lasso
 
 _MEMORY = 6
 # Steps in a row that must promise little, or a tenth of the last, as one can do so by chance.

@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mlmap.objective.base import Array, Objective, Point, Sum
-from mlmap.objective.polynomials import Line, Quadratic
-from mlmap.solvers.local import EPS, blur, whiten
+from mlmap.objective.base import Array, Objective, Point
+from mlmap.objective.polynomials import Quadratic
+from mlmap.solvers.lasso import Lasso
+from mlmap.solvers.limited_memory import limited_memory
+from mlmap.solvers.local import EPS, blur, filled, whiten
 from mlmap.solvers.orthants import sparse_step
 from mlmap.solvers.progress import Progress
 from mlmap.solvers.trust_region import CLOSE
@@ -17,42 +19,7 @@ _SHALLOW, _DEEP = 16, 200  # rows a parameter behind the Hessian of a rough roun
 _FEW = 30  # coordinates, up to which all are in the working set
 _ROUGH = 0.05  # of the first step's gain, below which a set that will change again is left
 _JOINING = 100  # coordinates, at least, that may join the working set at once
-
-
-class Lasso(NamedTuple):
-    """The term ``Σ strength · |x - centre| + constant``."""
-
-    strength: Array
-    centre: Array
-    constant: float = 0.0
-
-    def value(self, x: Array) -> float:
-        return float(self.strength @ abs(x - self.centre)) + self.constant
-
-    def among(self, index: Array) -> Lasso:
-        return Lasso(self.strength[index], self.centre[index], self.constant)
-
-    def free(self, x: Array) -> Array:
-        """Return which coordinates are not held at zero."""
-        return (x != self.centre) | (self.strength == 0)
-
-    def tilt(self, x: Array) -> Array:
-        """Return the term's slope, which is taken as 0 at a zero."""
-        return self.strength * np.sign(x - self.centre)
-
-    def pulls(self, point: Point) -> Array:
-        """Return the slope of each zero, as a share of what would move it, and 0 for the rest."""
-        return abs(point.gradient) / np.where(self.free(point.x), np.inf, self.strength)
-
-    def holds_zeros(self, point: Point) -> bool:
-        """Whether no zero is pulled away, by more than rounding can leave."""
-        return bool(self.pulls(point).max() < 1 + 1e-6)
-
-    def active(self, objective: Objective, x: Array) -> tuple[Array, Objective]:
-        """Return the coordinates that are not zero at `x`, and the smooth problem in them."""
-        free = np.flatnonzero(self.free(x))
-        tilt = self.tilt(x)[free]
-        return free, Sum(objective.restricted(x, free), Line(tilt, float(-tilt @ x[free])))
+_BROAD = 800  # coordinates, past which factoring a Hessian costs many cheap gradients
 
 
 class Reached(NamedTuple):
@@ -93,24 +60,31 @@ def head_start(objective: Objective, lasso: Lasso, x: Array, progress: Progress)
 
 
 def proximal_newton(
-    objective: Objective, lasso: Lasso, point: Point, unit: float, progress: Progress
+    objective: Objective,
+    lasso: Lasso,
+    point: Point,
+    unit: float,
+    progress: Progress,
+    dense: bool = False,
 ) -> Reached:
     """Minimise from `point`.
 
     Newton's method runs on a working set, and all coordinates are looked at only to revise it.
+    A broad set of cheap columns takes quasi-Newton steps instead, unless all are to be `dense`.
     """
-    model, value, count = None, np.inf, 0
+    model, solved, value, count = None, False, np.inf, 0
+    cheap = not (dense or objective.costly_curvature)
     for _ in range(_MAX_STEPS):
         x, active, pull = point.x, lasso.free(point.x), lasso.pulls(point)
         entering = np.count_nonzero(pull > 1 + 1e-9)
         before, value = value, point.value + lasso.value(x)
-        solved = model is not None  # on the last working set
         if solved and not (entering and value < before):
             return Reached(point, lasso.holds_zeros(point), model)
         # The strongest pulls join, with those about to, so that the set seldom needs revising.
         # The set grows faster while its newcomers stay, and pulls move little once it is solved.
         growth, count = active.sum() - count, active.sum()
-        eager = np.count_nonzero(pull > (0.97 if solved else 0.85))
+        spare = cheap and count > _BROAD  # then a revision costs far more than idle columns do
+        eager = np.count_nonzero(pull > (0.0 if spare else 0.97 if solved else 0.85))
         joining = min(max(_JOINING, count, 3 * growth), eager) if _is_many(objective) else None
         active[np.argsort(-pull)[:joining]] = True
         working, is_part = np.flatnonzero(active), not active.all()
@@ -119,13 +93,14 @@ def proximal_newton(
         if is_part:
             inner, part = objective.restricted(x, working), lasso.among(working)
             start = Point(x[working], point.value, point.gradient[working])
-        steps = _newton(inner, part, start, unit, progress, rough)
-        free = part.free(steps.point.x)
-        model = None if rough else steps.hessian[free][:, free]
+        broad = cheap and inner.size > _BROAD and not inner.bound_by_rows
+        steps = (_without_hessian if broad else _newton)(inner, part, start, unit, progress, rough)
+        free, solved = part.free(steps.point.x), not rough  # on this working set
+        model = None if rough or steps.hessian is None else steps.hessian[free][:, free]
         point = _widened(objective, lasso, x, working, steps) if is_part else steps.point
         if not steps.gain < (np.inf if rough else 1e-8 * unit):
             break
-    return Reached(point, False)
+    return Reached(point, False, model)
 
 
 class _Steps(NamedTuple):
@@ -133,7 +108,7 @@ class _Steps(NamedTuple):
 
     point: Point
     gain: float  # that may be left
-    hessian: Array  # of the last step
+    hessian: Array | None  # of the last step
     ahead: Array | None = None  # the end of a step that has yet to be tried
 
 
@@ -149,6 +124,21 @@ def _widened(objective: Objective, lasso: Lasso, x: Array, working: Array, steps
         ):
             return trial
     return objective.slope(reached)
+
+
+def _without_hessian(
+    objective: Objective, lasso: Lasso, point: Point, unit: float, progress: Progress, rough: bool
+) -> _Steps:
+    """Do as `_newton` by quasi-Newton steps, and hand over to it if those are slow."""
+    scale = filled(np.sqrt(abs(objective.curvature(point.x).diagonal())), point.x)
+    enough, most = (1.0 if rough else CLOSE) * unit, 20 if rough else objective.size // 2
+    stop = limited_memory(
+        objective, point.x, lambda _, v: v / scale**2, enough, progress, lasso=lasso, max_steps=most
+    )
+    point = objective.slope(stop.x)
+    if rough or stop.stationary:
+        return _Steps(point, enough, None)
+    return _newton(objective, lasso, point, unit, progress, rough)
 
 
 def _newton(

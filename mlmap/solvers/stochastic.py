@@ -14,8 +14,8 @@ from mlmap.objective.derivatives import Block, loss
 from mlmap.objective.devices import Placement, host
 from mlmap.objective.function import FunctionLikelihood
 from mlmap.randomness import generator
+from mlmap.solvers.lasso import Lasso
 from mlmap.solvers.progress import Progress
-from mlmap.solvers.proximal import Lasso
 
 _RUN = 500  # minibatches in one compiled call
 
