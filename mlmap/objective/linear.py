@@ -37,6 +37,7 @@ from mlmap.objective.workers import (
     even_slices,
     fold_blocks,
     map_blocks,
+    row_slices,
     stream_blocks,
 )
 from mlmap.randomness import generator
@@ -44,6 +45,7 @@ from mlmap.randomness import generator
 _BLOCK_CELLS = 2**21  # 16 MB, which stays in cache between the two products of a gradient
 _UNCACHED_CELLS = 2**24  # for rows so wide that no block would, and fewer blocks are quicker
 _BLOCK_ROWS = 2**16
+_MOVED_CELLS = 2**19  # rows times directions
 _MANY, _LONG = 2**14, 300_000  # rows
 _CANCELLING = 1e6  # terms may be this many times their sum, which then has ten digits left
 _FOCUS = 2000  # rows, at least, that are followed across a kink
@@ -183,8 +185,10 @@ class LinearLikelihood(Likelihood):
 
     def slot_moves(self, basis: Array) -> Iterator[tuple[slice, list[Array]]]:
         """Yield, by block, how each slot moves along each column of `basis`: (columns, rows)."""
-        for rows, block in zip(self._slices, self.blocks):
-            yield rows, block.chain.loaded().moves(basis.T)
+        most = min(max(_MOVED_CELLS // max(basis.shape[1], 1), 128), self.blocks[0].n_rows)
+        basis = np.ascontiguousarray(basis)
+        for rows in row_slices(self.n_rows, most):
+            yield rows, self.chain.take(rows).loaded().moves(basis.T)
 
     def scores(self, x: Array, basis: Array) -> Iterator[tuple[slice, Array]]:
         def of(block: LinearLikelihood) -> Array:

@@ -243,6 +243,10 @@ class Codes(Piece):
         return array if self.values is None else array * self.values
 
     def matvec(self, coefficients: Array) -> Array:
+        if len(coefficients) > _NARROW and coefficients.T.flags.c_contiguous:
+            picked = coefficients.T.take(self.codes, 0, mode="clip")  # whole lines at a time
+            picked[self.codes == self.width] = 0.0
+            return self.scaled(picked.T)
         padded = np.zeros((len(coefficients), self.width + 1))
         padded[:, :-1] = coefficients
         return self.scaled(padded.take(self.codes, 1, mode="clip"))
