@@ -55,6 +55,7 @@ def test_a_factor_that_another_contains_changes_nothing(random, family, first):
     kind = first if first == "HC1" else None
     assert_allclose(nested.table(kind).loc["x"], plain.table(kind).loc["x"], rtol=1e-5)
     assert nested.table(kind).stderr.filter(like="trade").isna().all()
+    assert_allclose(nested.table(kind).iloc[0], plain.table(kind).iloc[0], rtol=1e-5)
 
 
 def test_past_the_dense_limit_a_ridge_predicts_only_on_request(random):
@@ -79,3 +80,14 @@ def test_pivoted_roots_whiten_the_range_and_span_the_rest(seed, rank):
     assert_allclose((rows @ root).T @ rows @ root, np.eye(rank), atol=1e-7)
     assert_allclose(rows @ rest, 0, atol=1e-9)
     assert np.linalg.matrix_rank(np.hstack([root, rest])) == 12
+
+
+def test_a_ridge_and_a_level_with_no_events_are_told_apart(random):
+    g = np.repeat(np.arange(4), 50)
+    data = {"g": g, "w": np.array([1.0, 3, 2, 7])[g], "y": random.poisson(3 * (g < 3))}
+    plain, fit = (mlmap.regress(f"y ~ C(g){more}", data, "poisson") for more in ("", " + w"))
+    assert "rising as C(g)[T.3] runs to -infinity, the edge" in fit.message
+    assert "combinations of Intercept, C(g)[T.1], C(g)[T.2], w." in fit.message
+    assert_allclose(fit.aic, plain.aic)
+    assert_allclose(fit.predict(data), plain.predict(), atol=1e-9)
+    assert np.isnan(fit.predict({"g": [0], "w": [2.0]}))

@@ -36,7 +36,7 @@ class Split(NamedTuple):
 
     regular: Array  # one standard error long, and uncorrelated
     loose: Array  # the others, as long as their vanishing curvature makes them
-    null: Array  # which loose directions have no curvature at all
+    null: Array  # the combinations of those that have no curvature at all
     axes: Array  # the coordinates that are loose on their own
     travel: Array  # the part of the solver's journey that lay along the loose directions
 
@@ -133,8 +133,21 @@ def split(
     travel[axes] = journey[axes]
     reach = np.where(current > 0, 1 / scale, EPS**-0.5 / filled(peak, point.x))
     loose = np.hstack([unit_columns(size, axes) * reach[:, None], basis[:, ~regular]])
-    null = np.concatenate([peak[axes] == 0, abs(values[~regular]) < DEAD])
+    null = loose[:, np.concatenate([peak[axes] == 0, abs(values[~regular]) < DEAD])]
+    faint = directions[:, ~regular & (abs(values) >= DEAD)]
+    null = np.hstack([null, _null_through(axes[current[axes] > 0], objective, point, faint)])
     return Split(whitened[:, regular], loose, null, axes, travel)
+
+
+def _null_through(gone: Array, objective: Objective, point: Point, faint: Array) -> Array:
+    """Return the `faint` directions that are flat once the coordinates that are `gone` follow."""
+    root = whiten(point.hessian[np.ix_(gone, gone)]) if len(gone) and faint.size else None
+    if root is None:
+        return faint[:, :0]
+    whole = faint - placed(root @ (root.T @ (point.hessian[gone] @ faint)), gone, len(faint))
+    block = np.nan_to_num(whole.T @ objective.curvature(point.x).times(whole), nan=1.0)
+    values, rotation = np.linalg.eigh(block)
+    return whole @ rotation[:, abs(values) < DEAD] / EPS**0.5
 
 
 def _run_away(objective: Objective, point: Point, peak: Array, unit: float, noise: Array) -> Array:
@@ -204,7 +217,7 @@ def split_wide(
     if not (present := loose.any(0)).any():
         return True
     travel = np.where(gone | ((other != 0) & (not null)), point.x - origin, 0.0)
-    return Split(loose[:, :0], loose[:, present], np.array([False, null])[present], axes, travel)
+    return Split(loose[:, :0], loose[:, present], loose[:, present & [False, null]], axes, travel)
 
 
 def flat_among(among: Array, objective: Objective, x: Array, unit: float) -> Array:

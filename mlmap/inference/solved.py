@@ -1,6 +1,7 @@
 """A solved problem that still has its rows: the source of whatever is computed later."""
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -102,13 +103,30 @@ class Solved:
         return self.embedded(self._by_rank[1]) if found.size else found
 
     def complete(self, record: Record) -> None:
-        """Put the default errors in the record, and the whole of a ridge of which it has a line."""
-        record.errors = self.errors()
-        if self.verdict.root is None and record.null.size:
-            null, root = (self.layout.push(self.x, d) for d in (self.null, self.observed))
-            record.loose = np.hstack([record.loose[:, : -record.null.shape[1]], null])
-            record.null, record.n_params = null, len(self.free) - null.shape[1]
-            record.unknown |= inestimable(null, root)
+        """Put the default errors in the record, and what a matrix-free verdict only sketched."""
+        record.errors, verdict = self.errors(), self.verdict
+        if verdict.root is None and record.null.size:
+            rest = self.embedded(verdict.loose)[:, : -record.null.shape[1]]
+            record.null, record.n_params = self.layout.push(self.x, self.null), self.n_identified
+            record.loose = np.hstack([self.layout.push(self.x, rest), record.null])
+            root = self.layout.push(self.x, self.observed)
+            record.unknown = self._unknown(self._at_fault(record.loose, root))
+
+    @property
+    def n_identified(self) -> int:
+        return len(self.free) - self.null.shape[1]
+
+    def _at_fault(self, loose: Array, root: Array) -> Array:
+        at_fault = inestimable(loose, root)
+        at_fault[self.layout.owners[self.free[self.verdict.axes]]] = True
+        return at_fault
+
+    def _unknown(self, at_fault: Array) -> Array:
+        """Return which values have no standard error."""
+        unknown = (at_fault | self.verdict.failed) & ~self.layout.held
+        if self.outcome.free is not None:
+            unknown[np.delete(self.layout.owners, self.free)] = True  # an exact zero has none
+        return unknown
 
     def inverted(self, information: Array, basis: Array) -> Array:
         """Return the covariance root for the likelihood's `information`, given along `basis`."""
@@ -169,6 +187,11 @@ class Solved:
         """Return the covariance of the natural values."""
         if kind is not None:
             choose("kind", kind, KINDS)
+        # LAPACK's threads gain little on a small matrix, and stall if the cores are busy.
+        with serial_blas() if len(self.free) <= WIDE else nullcontext():
+            return self._errors(kind, cluster)
+
+    def _errors(self, kind: str | None, cluster: Any) -> Errors:
         dof = self.dof
         if self.verdict.failed:
             root, label = self.observed, "nowhere: there is no maximum"
@@ -227,14 +250,13 @@ class Solved:
         layout, verdict, x = self.layout, self.verdict, self.x
         loose, null = (layout.push(x, self.embedded(d)) for d in (verdict.loose, verdict.null))
         root = layout.push(x, self.embedded(verdict.root if loose.size or null.size else None))
-        at_fault = inestimable(loose, root)
-        at_fault[layout.owners[self.free[verdict.axes]]] = True
-        unknown = (at_fault | verdict.failed) & ~layout.held
-        if self.outcome.free is not None:
-            unknown[np.delete(layout.owners, self.free)] = True  # an exact zero has no error
+        at_fault, on_ridge = self._at_fault(loose, root), inestimable(null, root)
+        if verdict.cause == "edge":  # what ran away may lie on a ridge too, but is named as gone
+            gone = verdict.axes[self.outcome.peak[verdict.axes] > 0]
+            on_ridge[layout.owners[self.free[gone]]] = False
         values, entries = self.values, at_fault.nonzero()[0]
         flagged = [layout.names[i] for i in entries]
-        ridge = [layout.names[i] for i in inestimable(null, root).nonzero()[0]]
+        ridge = [layout.names[i] for i in on_ridge.nonzero()[0]]
         log_posterior, caveat = -self.outcome.value, self.problem.likelihood.caveat
         record = Record(
             names=layout.names,
@@ -242,7 +264,7 @@ class Solved:
             values=values,
             bounds=layout.bounds,
             held=layout.held,
-            unknown=unknown,
+            unknown=self._unknown(at_fault),
             loose=loose,
             null=null,
             status=verdict.status,

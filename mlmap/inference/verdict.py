@@ -199,7 +199,7 @@ class _Case:
         hopeless = unlimited and (certain or (root is not None and not root.size))
         cause = "separated" if hopeless else "edge"
         better = where if shape == "plateau" else None
-        return Verdict(cause, root, parts.loose, parts.loose[:, parts.null], parts.axes, better)
+        return Verdict(cause, root, parts.loose, parts.null, parts.axes, better)
 
     def far_gone(self, point: Point) -> Array:
         """Return the coordinates that have run out of numbers, or up against their constraint."""

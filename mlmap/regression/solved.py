@@ -39,7 +39,7 @@ class SolvedRegression(Solved):
     @property
     def n_coefficients(self) -> int:
         shared = self.spec.observation.kernel(Observation.log_density).n_shared
-        return len(self.free) - shared - self.null.shape[1]
+        return self.n_identified - shared
 
     @property
     def dof(self) -> float:
