@@ -1,6 +1,7 @@
 """What the data determine is right on a ridge, and the rest is NaN, however wide the fit is."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -91,3 +92,16 @@ def test_a_ridge_and_a_level_with_no_events_are_told_apart(random):
     assert_allclose(fit.aic, plain.aic)
     assert_allclose(fit.predict(data), plain.predict(), atol=1e-9)
     assert np.isnan(fit.predict({"g": [0], "w": [2.0]}))
+
+
+def test_levels_that_run_away_leave_a_wide_fit_the_errors_of_the_rest(random):
+    g, x = np.repeat(np.arange(620), 4), random.normal(size=2480)
+    data = pd.DataFrame({"g": g, "x": x, "y": (1 + random.poisson(3, 2480)) * (g % 200 != 7)})
+    fit, rest = (
+        mlmap.regress("y ~ C(g) + x", rows, "poisson") for rows in (data, data[data.y > 0])
+    )
+    assert fit.flagged == [f"C(g)[T.{level}]" for level in (7, 207, 407, 607)]
+    for kind in ("HC0", None):
+        assert_allclose(fit.table(kind).drop(fit.flagged), rest.table(kind), rtol=1e-4, atol=1e-6)
+    assert fit.derive(lambda p: p["coef"][7] - p["coef"][207]).stderr.isna().all()
+    assert (fit.predict(data, "confidence").upper.isna() == (data.y == 0)).all()

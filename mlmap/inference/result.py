@@ -125,7 +125,7 @@ class Fit:
 
     def _errors(self, kind: str | None = None, cluster: Any = None) -> Errors:
         record, default = self._record, kind is None and cluster is None
-        if record.errors is None and (default or not record.has_whole_ridge):
+        if record.errors is None and (default or record.loose.size):
             require_dense(record.n_params)
             self._rows("The covariance").complete(record)
         if default and record.errors:

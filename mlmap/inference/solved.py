@@ -11,10 +11,10 @@ import numpy as np
 from mlmap.errors import choose
 from mlmap.inference import geometry, messages, wald
 from mlmap.inference.problem import Problem
-from mlmap.inference.record import Errors, Record, inestimable
+from mlmap.inference.record import Errors, Record, inestimable, length
 from mlmap.inference.sandwich import by_cluster, by_row
 from mlmap.inference.verdict import Outcome
-from mlmap.objective.base import Array, Objective, require_dense
+from mlmap.objective.base import Array, Objective, require_dense, unit_columns
 from mlmap.objective.roots import square_root
 from mlmap.objective.team import Team
 from mlmap.objective.workers import serial_blas
@@ -82,14 +82,16 @@ class Solved:
         if verdict.root is not None or verdict.failed:
             return verdict.root, verdict.null
         require_dense(len(self.free))
-        tip = verdict.axes if verdict.cause == "exact" else []  # whose curvature is only rounding
-        kept = np.delete(np.arange(len(self.free)), tip)
+        # What has run away has no curvature but rounding, which only a ridge through it needs.
+        has_ridge = self.embedded(verdict.null).size > 0
+        gone = verdict.axes if verdict.cause == "exact" or not has_ridge else []
+        kept = np.delete(np.arange(len(self.free)), gone)
         active: Objective = self.problem.objective
         if len(kept) < self.layout.size:
             active = active.restricted(self.x, self.free[kept])
         found = geometry.by_rank(active, active.expand(self.x[self.free[kept]]))
         root, null = (geometry.placed(part, kept, len(self.free)) for part in found)
-        return root, null if null.size and self.embedded(verdict.null).size else verdict.null
+        return root, null if null.size and has_ridge else verdict.null
 
     @cached_property
     def observed(self) -> Array:
@@ -105,11 +107,15 @@ class Solved:
     def complete(self, record: Record) -> None:
         """Put the default errors in the record, and what a matrix-free verdict only sketched."""
         record.errors, verdict = self.errors(), self.verdict
-        if verdict.root is None and record.null.size:
-            rest = self.embedded(verdict.loose)[:, : -record.null.shape[1]]
-            record.null, record.n_params = self.layout.push(self.x, self.null), self.n_identified
-            record.loose = np.hstack([self.layout.push(self.x, rest), record.null])
-            root = self.layout.push(self.x, self.observed)
+        if verdict.root is None and record.loose.size:
+            rest = verdict.loose[:, : verdict.loose.shape[1] - record.null.shape[1]]
+            each = unit_columns(len(rest), verdict.axes) * length(rest[verdict.axes])
+            rest, null, root = (
+                self.layout.push(self.x, directions)
+                for directions in (self.embedded(np.hstack([each, rest])), self.null, self.observed)
+            )
+            record.loose, record.null = np.hstack([rest, null]), null
+            record.n_params = self.n_identified
             record.unknown = self._unknown(self._at_fault(record.loose, root))
 
     @property

@@ -103,9 +103,11 @@ def judge(
         found = geometry.split_wide(objective, solution, case.origin, unit, case.tolerance)
         if found is True:
             return Verdict("converged")
-        if objective.size > _MAX_DIAGNOSIS:
-            if found is False:
-                return case.spike(point) if case.has_diverged(point) else case.stalled(point)
+        too_wide = objective.size > _MAX_DIAGNOSIS
+        if found is False and too_wide:
+            return case.spike(point) if case.has_diverged(point) else case.stalled(point)
+        # Coordinates that run away on their own, as empty levels do, need no closer look.
+        if found and (too_wide or not np.delete(found.loose, found.axes, 0).any()):
             return case.stationary(point, found)
     return case.dense(
         objective.expand(point.x) if point.hessian is None else point, solution.passed
