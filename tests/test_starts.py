@@ -67,6 +67,15 @@ def test_a_batch_far_from_its_start_needs_no_single_fits(random, monkeypatch):
     assert_allclose(batch.stderr()[0], Y.std(1) / 10, rtol=1e-6)
 
 
+def test_a_subsample_is_no_start_if_a_row_that_it_missed_overflows(random):
+    x = random.normal(size=12_000)
+    y = random.poisson(np.exp(x))
+    x[1], y[1] = 40.0, 3
+    fit = mlmap.regress(x, y, "poisson")
+    assert_allclose([fit.predict().sum(), fit.predict() @ x], [y.sum(), y @ x], rtol=1e-7)
+    assert len(fit.history) < 15  # from the subsample's optimum, each step would gain a factor of e
+
+
 def test_a_batch_far_from_its_start_still_sees_a_runaway(random):
     x = np.tile(np.repeat([0.0, 1.0], 20), (6, 1))
     y = random.poisson(1e4, x.shape) * (1 - x)

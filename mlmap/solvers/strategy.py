@@ -94,11 +94,17 @@ def _by_subsample(
     if seed is None or blur(seed) > 1:  # as when it has fallen down a spike
         return x, None
     whitener = whiten(seed.hessian)
-    if whitener is None or not (thinning > 1 or is_quadratic(sample, seed, whitener, [1.0])):
-        return (seed.x if manner is Manner.BOLD else x), None
-    point = objective.slope(seed.x)
-    if not point.finite:
+    if whitener is not None and not (thinning > 1 or is_quadratic(sample, seed, whitener, [1.0])):
+        whitener = None
+    if whitener is None and manner is not Manner.BOLD:
         return x, None
+    point = objective.slope(seed.x)
+    # A row that the subsample never saw may lie far out on an exponential.
+    surprising = point.value - seed.value > abs(seed.value)
+    if not point.finite or (surprising and point.value > objective.slope(x).value):
+        return x, None
+    if whitener is None:
+        return seed.x, None
     exact_seed = thinning == 1 and not objective.costly_curvature
     if exact_seed:
         # The exact Hessian costs little more than a pass, and is the better seed: the more so
