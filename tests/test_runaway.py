@@ -52,9 +52,13 @@ def test_rounding_is_not_taken_for_a_maximum():
 def test_rounding_is_not_taken_for_an_exact_fit(seed):
     y = np.random.default_rng(seed).poisson(1e6, 500).astype(float)
     init = {"mean": positive(1.0), "theta": positive(1.0)}
-    fit = mlmap.fit(lambda p, y: negative_binomial(y, **p), init, y, progress=False)
-    assert (fit.status, fit.flagged) == ("boundary", ["theta"])
-    assert_allclose(fit.log_likelihood, poisson.logpmf(y, y.mean()).sum(), atol=0.1)
+    family = mlmap.Family(negative_binomial, links={"mean": "log", "theta": "log"})
+    for fit in (
+        mlmap.fit(lambda p, y: negative_binomial(y, **p), init, y, progress=False),
+        mlmap.regress("y ~ 1", {"y": y}, family, progress=False),
+    ):
+        assert (fit.status, fit.flagged) == ("boundary", ["theta"])
+        assert_allclose(fit.log_likelihood, poisson.logpmf(y, y.mean()).sum(), atol=0.1)
 
 
 def test_a_level_runs_away_under_rounding_that_does_not_grow(random):

@@ -63,8 +63,10 @@ def _doubted(problem: Problem, outcome: Outcome) -> Array:
     """Return the coordinates along which rounding could have led to this verdict."""
     verdict, doubted = outcome.verdict, np.zeros(len(outcome.x), bool)
     free = np.arange(len(doubted)) if outcome.free is None else outcome.free
+    if verdict.cause in ("exact", "converged") and problem.likelihood.keeps_digits:
+        return doubted
     if verdict.cause == "exact":
-        doubted[free[verdict.axes]] = not problem.nearly_convex
+        doubted[free[verdict.axes]] = True
     elif verdict.cause != "converged":
         doubted[:] = True
     elif verdict.root is not None:

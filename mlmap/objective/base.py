@@ -123,6 +123,7 @@ class Likelihood(Objective):
     length: int  # rows of data, which a total also has
     weights: Array | None
     in_memory = True
+    keeps_digits = False  # whether it is known to, however far a parameter runs
     placement: Any = None  # the devices, if not the host
     caveat: str | None = None  # anything the summary should say about the derivatives
 

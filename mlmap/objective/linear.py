@@ -69,7 +69,7 @@ class LinearLikelihood(Likelihood):
         self.predictors, self.columns, self.weights = predictors, columns, weights
         self.density, self.chain = density, Chain(density, predictors)
         self.n_rows = self.length = self.chain.n_rows
-        self.size = self.chain.size
+        self.size, self.keeps_digits = self.chain.size, density.trusted
 
     def take(self, rows: Rows) -> LinearLikelihood:
         """Return the likelihood of these rows."""
