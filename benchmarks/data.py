@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 from jax.scipy.special import gammaln
 from scipy.special import expit
 
@@ -26,6 +27,15 @@ def columns(n, p, seed=0, scaled=True):
         block = random.normal(size=(size, p)) + random.normal(size=(size, 5)) @ loadings
         X[rows], signal[rows] = (block + centre) * scale, block @ effects
     return X, signal
+
+
+def documents(n, p, words):
+    """Return counts of words whose frequencies follow Zipf's law, and a centred signal."""
+    random, zipf = np.random.default_rng(0), 1 / np.arange(1, p + 1)
+    places = np.repeat(np.arange(n), words), random.choice(p, n * words, p=zipf / zipf.sum())
+    X = scipy.sparse.csr_matrix((np.ones(n * words), places), (n, p))
+    signal = X @ random.normal(0, 0.25, p)
+    return X, signal - signal.mean()
 
 
 def events(signal, seed=1):

@@ -5,11 +5,11 @@ import warnings
 import numpy as np
 import pandas as pd
 from glum import GeneralizedLinearRegressor
-from scipy.special import log_softmax
+from scipy.special import log_softmax, xlogy
 from sklearn import linear_model
 
 import mlmap
-from benchmarks.data import columns, events, joined
+from benchmarks.data import columns, cross_entropy, documents, events, joined
 from benchmarks.harness import Job, ladder
 from mlmap.priors import Laplace, Normal
 
@@ -119,6 +119,61 @@ def with_factors(n=250_000, levels=(250, 30)):
         )
 
 
+def rare_and_curved(n=100_000, levels=2500):
+    random, zipf = np.random.default_rng(5), 1 / np.arange(1, levels + 1)
+    g, x = random.choice(levels, n, p=zipf / zipf.sum()), random.normal(size=n)
+    y = random.poisson(np.exp(x / 4 + random.normal(0, 0.3, levels)[g] - 1))
+    data = pd.DataFrame({"g": pd.Categorical(g), "h": pd.Categorical(g % 12), "x": x, "y": y})
+    for name, formula in (
+        (f"{levels:,} levels, many of them rare", "y ~ g + x"),
+        ("a polynomial of degree 8 in each of 12 levels", "y ~ h * poly(x, 8)"),
+    ):
+
+        def by_glum(tol, formula=formula):
+            settings = {"formula": formula, "drop_first": True, "gradient_tol": tol}
+            return GeneralizedLinearRegressor(family="poisson", **settings).fit(data).predict(data)
+
+        yield Job(
+            f"Poisson, {name}, {n:,} rows",
+            lambda formula=formula: mlmap.regress(
+                formula, data, "poisson", progress=False
+            ).predict(),
+            {"glum": ladder(by_glum)},
+            lambda mean: (mean - xlogy(y, mean)).sum(),
+        )
+
+
+def sparse_lassos(n=30_000, p=10_000):
+    X, signal = documents(n, p, 30)
+    y, b = signal + np.random.default_rng(4).normal(size=n), events(signal)
+    size = f"sparse, {n:,} × {p:,}, thousands kept"
+
+    def ours(response, family, strength, **keywords):
+        keywords |= {"prior": Laplace(scale=1 / strength), "progress": False}
+        return lambda: mlmap.regress(X, response, family, **keywords).coef.to_numpy()
+
+    def lasso(tol):
+        return joined(linear_model.Lasso(3 / n, tol=tol, max_iter=10_000).fit(X, y))
+
+    def logistic(tol):
+        settings = {"l1_ratio": 1, "solver": "liblinear", "tol": tol, "fit_intercept": False}
+        return np.append(0, linear_model.LogisticRegression(**settings).fit(X, b).coef_)
+
+    yield Job(
+        f"lasso, {size}",
+        ours(y, "gaussian", 3, fixed={"sigma": 1}),
+        {"scikit-learn": ladder(lasso)},
+        lambda w: ((y - w[0] - X @ w[1:]) ** 2).sum() / 2 + 3 * abs(w[1:]).sum(),
+    )
+    through_zero = ours(b, "bernoulli", 1, intercept=False)  # liblinear would penalise an intercept
+    yield Job(
+        f"lasso logistic, {size}",
+        lambda: np.append(0, through_zero()),
+        {"scikit-learn liblinear": ladder(logistic)},
+        lambda w: cross_entropy(X, b, w) + abs(w).sum(),
+    )
+
+
 def choosing_a_ridge(n=4000, p=60):
     X, signal = columns(n, p, seed=3, scaled=False)
     y, b = signal + np.random.default_rng(4).normal(size=n), events(signal)
@@ -147,4 +202,6 @@ def jobs():
     yield from (responses(400, 6, 1500), responses(80_000, 15, 12))
     yield from (spectra(15_000, 800, 2), spectra(8000, 400, 8))
     yield from with_factors()
+    yield from rare_and_curved()
+    yield from sparse_lassos()
     yield from choosing_a_ridge()

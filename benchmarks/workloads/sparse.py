@@ -1,21 +1,15 @@
 """Ridge logistic regression on word-like counts."""
 
-import numpy as np
-import scipy.sparse
 from sklearn.linear_model import LogisticRegression
 
 import mlmap
-from benchmarks.data import cross_entropy, events, joined
+from benchmarks.data import cross_entropy, documents, events, joined
 from benchmarks.harness import Job, ladder
 
 
 def jobs():
-    random, n, p, words = np.random.default_rng(0), 200_000, 40_000, 50
-    zipf = 1 / np.arange(1, p + 1)
-    places = np.repeat(np.arange(n), words), random.choice(p, n * words, p=zipf / zipf.sum())
-    X = scipy.sparse.csr_matrix((np.ones(n * words), places), (n, p))
-    signal = X @ random.normal(0, 0.25, p)
-    y = events(signal - signal.mean())
+    X, signal = documents(200_000, 40_000, 50)
+    y = events(signal)
 
     def by_sklearn(solver):
         def fit(tol):
