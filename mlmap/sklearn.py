@@ -30,7 +30,7 @@ _WEAK = 10.0  # a prior's scale for the effect of one standard deviation of a co
 
 def _shrink_along_ridge(record: Record, slopes: Array) -> None:
     """Move to the equally good estimate whose `slopes` are least, as scikit-learn's own are."""
-    if record.null.size and record.has_whole_ridge:
+    if record.null.size:
         ridge = record.null / np.linalg.norm(record.null, axis=0)
         record.values = (
             record.values - ridge @ np.linalg.lstsq(ridge[slopes], record.values[slopes])[0]

@@ -1,5 +1,7 @@
 """What the data determine is right on a ridge, and the rest is NaN, however wide the fit is."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -94,6 +96,7 @@ def test_a_ridge_and_a_level_with_no_events_are_told_apart(random):
     assert np.isnan(fit.predict({"g": [0], "w": [2.0]}))
 
 
+@pytest.mark.usefixtures("either_verdict")
 def test_levels_that_run_away_leave_a_wide_fit_the_errors_of_the_rest(random):
     g, x = np.repeat(np.arange(620), 4), random.normal(size=2480)
     data = pd.DataFrame({"g": g, "x": x, "y": (1 + random.poisson(3, 2480)) * (g % 200 != 7)})
@@ -105,3 +108,24 @@ def test_levels_that_run_away_leave_a_wide_fit_the_errors_of_the_rest(random):
         assert_allclose(fit.table(kind).drop(fit.flagged), rest.table(kind), rtol=1e-4, atol=1e-6)
     assert fit.derive(lambda p: p["coef"][7] - p["coef"][207]).stderr.isna().all()
     assert (fit.predict(data, "confidence").upper.isna() == (data.y == 0)).all()
+
+
+@pytest.mark.parametrize("closed", [[7], list(range(30, 40))])
+def test_a_column_that_marks_the_empty_levels_of_a_wide_fit_is_flagged(random, closed):
+    g = np.repeat(np.arange(620), 4)
+    data = {"g": g, "closed": 1.0 * np.isin(g, closed)}
+    data["y"] = (1 + random.poisson(3, len(g))) * (1 - data["closed"])
+    fit = mlmap.regress("y ~ closed + C(g)", data, "poisson")
+    assert fit.flagged == ["closed", *(f"C(g)[T.{level}]" for level in closed)]
+
+
+def test_a_ridge_of_few_directions_is_counted_at_any_width(random):
+    firm = np.repeat(np.arange(21_000), 2)
+    data = {"firm": firm, "trade": firm % 4, "y": random.normal(size=len(firm))}
+    fit = mlmap.regress("y ~ C(firm) + C(trade)", data, progress=False)
+    assert pickle.loads(pickle.dumps(fit)).n_params == fit.n_params == 21_000 + 1
+
+
+def test_no_row_may_be_left_to_predict():
+    fit = mlmap.regress([[0, 0], [1, 1], [2, 2]], [1, 2, 4])
+    assert fit.predict([[np.nan, 1]], "confidence").isna().all(axis=None)

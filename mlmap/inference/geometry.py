@@ -157,9 +157,13 @@ def _run_away(objective: Objective, point: Point, peak: Array, unit: float, nois
     """
     scale = scales(point.hessian)
     among = np.flatnonzero((point.hessian.diagonal() > 0) & (scale < FADED * peak))
-    coupling = abs(point.hessian[np.ix_(among, among)]) / scale[among] / scale[among, None]
-    among = among[coupling.sum(1) < 1.1]
+    among = among[_uncoupled(point.hessian[np.ix_(among, among)])]
     return _fail_downhill(objective, point, scale, among, unit, noise, lambda move: move)
+
+
+def _uncoupled(hessian: Array) -> Array:
+    scale = scales(hessian)
+    return (abs(hessian) / scale / scale[:, None]).sum(1) < 1.1
 
 
 def _fail_downhill(
@@ -218,6 +222,29 @@ def split_wide(
         return True
     travel = np.where(gone | ((other != 0) & (not null)), point.x - origin, 0.0)
     return Split(loose[:, :0], loose[:, present], loose[:, present & [False, null]], axes, travel)
+
+
+def split_apart(point: Point, peak: Array, rough: Split) -> Split | None:
+    """Return a `split_wide` in full, with no eigenvalues, if its axes are all that is loose."""
+    axes, size = rough.axes, len(point.x)
+    rest = np.delete(np.arange(size), axes)
+    doubted = rough.loose.any(1) | (scales(point.hessian) < FADED * peak)
+    if doubted[rest].any() or not _uncoupled(point.hessian[np.ix_(axes, axes)]).all():
+        return None
+    if (root := whiten(point.hessian[np.ix_(rest, rest)])) is None:
+        return None
+    loose = unit_columns(size, axes) * rough.loose[:, :1]
+    return rough._replace(regular=placed(root, rest, size), loose=loose)
+
+
+def count_flat(among: Array, objective: Objective, x: Array, most: int) -> int | None:
+    """Count the flat directions, up to the `most`, by holding one coordinate of each in turn."""
+    scale = filled(np.sqrt(abs(objective.curvature(x).diagonal())), x)
+    for count in range(most + 1):
+        if not (flat := flat_among(among, objective, x, 1.0)).size:
+            return count
+        among = among[among != abs(flat[:, 0] * scale).argmax()]
+    return None
 
 
 def flat_among(among: Array, objective: Objective, x: Array, unit: float) -> Array:

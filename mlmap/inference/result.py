@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import fields
 from typing import Any, Self
 
@@ -88,8 +89,8 @@ class Fit:
     @property
     def n_params(self) -> int:
         """The number of free, identified values."""
-        if not self._record.has_whole_ridge:
-            self._errors()
+        if self._solved is not None and not self._record.has_whole_ridge:
+            self._record.n_params = self._rows("The rank").n_params
         return self._record.n_params
 
     @property
@@ -337,6 +338,7 @@ class Fit:
         parameters are NaN.
         """
         solved, record = self._rows("sample"), self._record
+        self._errors()  # which settles what is unknown
         root = solved.default_root()[0]
         free = solved.x + generator(seed).standard_normal((n, root.shape[1])) @ root.T
         with jax.enable_x64(True):
@@ -390,6 +392,8 @@ class Fit:
         if self._solved is not None and self._record.n_params <= MAX_DENSE // 4:
             self._errors()
             _ = self.log_evidence
+        with suppress(ValueError):  # then the count is an upper bound
+            _ = self.n_params
         return self._record
 
     def _state(self) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from mlmap.solvers.local import filled
 from mlmap.solvers.strategy import WIDE
 
 KINDS = ("observed", "expected", "HC0", "HC1", "HC2", "HC3")
+_FEW_FLAT = 100  # directions, each of which costs one search by conjugate gradients
 
 
 class Rows(NamedTuple):
@@ -76,22 +77,30 @@ class Solved:
         return geometry.placed(directions, self.free, self.layout.size)
 
     @cached_property
+    def _curved(self) -> tuple[Array, Objective]:
+        """The free coordinates whose curvature is more than rounding, and their objective."""
+        verdict, objective = self.verdict, self.problem.objective
+        # A ridge may pass through those that have run away, and is flat only with them.
+        gone = [] if self.has_ridge and verdict.cause != "exact" else verdict.axes
+        kept = np.delete(np.arange(len(self.free)), gone)
+        is_part = len(kept) < self.layout.size
+        return kept, objective.restricted(self.x, self.free[kept]) if is_part else objective
+
+    @property
+    def has_ridge(self) -> bool:
+        return self.verdict.null is not None and self.verdict.null.size > 0
+
+    @cached_property
     def _by_rank(self) -> tuple[Array, Array | None]:
         """The verdict's root and null directions, with what a matrix-free one left to be found."""
         verdict = self.verdict
         if verdict.root is not None or verdict.failed:
             return verdict.root, verdict.null
         require_dense(len(self.free))
-        # What has run away has no curvature but rounding, which only a ridge through it needs.
-        has_ridge = self.embedded(verdict.null).size > 0
-        gone = verdict.axes if verdict.cause == "exact" or not has_ridge else []
-        kept = np.delete(np.arange(len(self.free)), gone)
-        active: Objective = self.problem.objective
-        if len(kept) < self.layout.size:
-            active = active.restricted(self.x, self.free[kept])
+        kept, active = self._curved
         found = geometry.by_rank(active, active.expand(self.x[self.free[kept]]))
         root, null = (geometry.placed(part, kept, len(self.free)) for part in found)
-        return root, null if null.size and has_ridge else verdict.null
+        return root, null if null.size and self.has_ridge else verdict.null
 
     @cached_property
     def observed(self) -> Array:
@@ -101,13 +110,13 @@ class Solved:
     @property
     def null(self) -> Array:
         """All the directions that the data say nothing about, in free coordinates."""
-        found = self.embedded(self.verdict.null)
-        return self.embedded(self._by_rank[1]) if found.size else found
+        return self.embedded(self._by_rank[1] if self.has_ridge else None)
 
     def complete(self, record: Record) -> None:
         """Put the default errors in the record, and what a matrix-free verdict only sketched."""
         record.errors, verdict = self.errors(), self.verdict
         if verdict.root is None and record.loose.size:
+            # Such a verdict has one column for all that ran away, and last one for any ridge.
             rest = verdict.loose[:, : verdict.loose.shape[1] - record.null.shape[1]]
             each = unit_columns(len(rest), verdict.axes) * length(rest[verdict.axes])
             rest, null, root = (
@@ -121,6 +130,16 @@ class Solved:
     @property
     def n_identified(self) -> int:
         return len(self.free) - self.null.shape[1]
+
+    @cached_property
+    def n_params(self) -> int:
+        """The same as `n_identified`, but with no dense matrix if the ridge has few directions."""
+        kept, active = self._curved
+        x, count = self.x[self.free[kept]], None
+        if len(kept) <= self.problem.likelihood.length:
+            with np.errstate(all="ignore"), serial_blas():
+                count = geometry.count_flat(np.arange(len(x)), active, x, _FEW_FLAT)
+        return self.n_identified if count is None else len(self.free) - max(count, 1)
 
     def _at_fault(self, loose: Array, root: Array) -> Array:
         at_fault = inestimable(loose, root)

@@ -103,12 +103,13 @@ def judge(
         found = geometry.split_wide(objective, solution, case.origin, unit, case.tolerance)
         if found is True:
             return Verdict("converged")
-        too_wide = objective.size > _MAX_DIAGNOSIS
-        if found is False and too_wide:
-            return case.spike(point) if case.has_diverged(point) else case.stalled(point)
-        # Coordinates that run away on their own, as empty levels do, need no closer look.
-        if found and (too_wide or not np.delete(found.loose, found.axes, 0).any()):
+        if objective.size > _MAX_DIAGNOSIS:
+            if found is False:
+                return case.spike(point) if case.has_diverged(point) else case.stalled(point)
             return case.stationary(point, found)
+        point = objective.expand(point.x)
+        if found and (parts := geometry.split_apart(point, solution.peak, found)):
+            return case.stationary(point, parts)
     return case.dense(
         objective.expand(point.x) if point.hessian is None else point, solution.passed
     )

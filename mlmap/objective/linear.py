@@ -185,7 +185,7 @@ class LinearLikelihood(Likelihood):
 
     def slot_moves(self, basis: Array) -> Iterator[tuple[slice, list[Array]]]:
         """Yield, by block, how each slot moves along each column of `basis`: (columns, rows)."""
-        most = min(max(_MOVED_CELLS // max(basis.shape[1], 1), 128), self.blocks[0].n_rows)
+        most = min(max(_MOVED_CELLS // max(basis.shape[1], 1), 128), self.blocks[0].n_rows or 1)
         basis = np.ascontiguousarray(basis)
         for rows in row_slices(self.n_rows, most):
             yield rows, self.chain.take(rows).loaded().moves(basis.T)

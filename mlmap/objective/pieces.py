@@ -18,6 +18,7 @@ from mlmap.objective.workers import WORTH_THREADS, even_slices, map_blocks, row_
 
 Rows = slice | Array
 _NARROW = 256  # columns
+_MANY_VECTORS = 256
 _CACHED = 2**17  # cells
 _UNLOCKED = 500  # cells of a result, past which NumPy releases the interpreter's lock
 
@@ -243,7 +244,7 @@ class Codes(Piece):
         return array if self.values is None else array * self.values
 
     def matvec(self, coefficients: Array) -> Array:
-        if len(coefficients) > _NARROW and coefficients.T.flags.c_contiguous:
+        if len(coefficients) > _MANY_VECTORS and coefficients.T.flags.c_contiguous:
             picked = coefficients.T.take(self.codes, 0, mode="clip")  # whole lines at a time
             picked[self.codes == self.width] = 0.0
             return self.scaled(picked.T)

@@ -31,13 +31,14 @@ def best_scale(problem: Problem, assignment: Assignment, show: bool | None) -> f
     grid = _grid(problem, assignment)
     with Progress(show, "evidence") as progress, serial_blas(), np.errstate(invalid="ignore"):
         loss = _minus_evidence(problem, assignment, progress)
-        while min(grid, key=loss) == grid[-1] and len(grid) < _LONGEST:
+        while (lowest := min(grid, key=loss)) == grid[-1] and len(grid) < _LONGEST:
             grid.append(grid[-1] + _SPACING)
         # Columns of very different sizes can make several peaks.
         peaks = [
             minimize_scalar(loss, (low, middle, high), tol=1e-6 / (1 + abs(middle))).x
             for low, middle, high in zip(grid, grid[1:], grid[2:])
             if loss(middle) < min(loss(low), loss(high))
+            and (middle == lowest or loss(low) + loss(high) < np.inf)
         ]
         best = min([*grid, *peaks], key=loss)
     if loss(best) == np.inf:
