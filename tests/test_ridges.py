@@ -129,3 +129,12 @@ def test_a_ridge_of_few_directions_is_counted_at_any_width(random):
 def test_no_row_may_be_left_to_predict():
     fit = mlmap.regress([[0, 0], [1, 1], [2, 2]], [1, 2, 4])
     assert fit.predict([[np.nan, 1]], "confidence").isna().all(axis=None)
+
+
+def test_a_ridge_may_join_levels_that_run_opposite_ways(random):
+    g = np.repeat(np.arange(5), 30)
+    data = {"g": g, "z": 1.0 * (g >= 3), "y": np.where(g < 3, random.random(150) < 0.5, g == 3)}
+    plain, fit = (mlmap.regress(f"y ~ C(g){more}", data, "bernoulli") for more in ("", " + z"))
+    assert fit.flagged == ["C(g)[T.3]", "C(g)[T.4]", "z"]
+    assert_allclose(fit.aic, plain.aic)
+    assert_allclose(fit.table()[:3], plain.table()[:3], rtol=1e-6, atol=1e-9)

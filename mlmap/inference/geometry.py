@@ -127,6 +127,10 @@ def split(
     whitened = directions / np.sqrt(np.maximum(values, DEAD))
     regular = values > DEAD
     regular[failing(whitened, None, np.flatnonzero(regular))] = False
+    # Between levels that run opposite ways, a ridge through both looks like a shallow bowl.
+    faint = (abs(values) >= DEAD) & (~regular | (values < WEAK))
+    through = _null_through(axes[current[axes] > 0], objective, point, directions[:, faint])
+    regular &= ~faint | (not through.size)
 
     journey, weak = point.x - origin, directions[:, ~regular]
     travel = weak @ ((journey * scale**2) @ weak)
@@ -134,9 +138,7 @@ def split(
     reach = np.where(current > 0, 1 / scale, EPS**-0.5 / filled(peak, point.x))
     loose = np.hstack([unit_columns(size, axes) * reach[:, None], basis[:, ~regular]])
     null = loose[:, np.concatenate([peak[axes] == 0, abs(values[~regular]) < DEAD])]
-    faint = directions[:, ~regular & (abs(values) >= DEAD)]
-    null = np.hstack([null, _null_through(axes[current[axes] > 0], objective, point, faint)])
-    return Split(whitened[:, regular], loose, null, axes, travel)
+    return Split(whitened[:, regular], loose, np.hstack([null, through]), axes, travel)
 
 
 def _null_through(gone: Array, objective: Objective, point: Point, faint: Array) -> Array:
