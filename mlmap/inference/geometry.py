@@ -1,6 +1,6 @@
 """Measure the shape of an objective around a stopping point, knowing nothing of the model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -239,23 +239,19 @@ def split_apart(point: Point, peak: Array, rough: Split) -> Split | None:
     return rough._replace(regular=placed(root, rest, size), loose=loose)
 
 
-def count_flat(among: Array, objective: Objective, x: Array, most: int) -> int | None:
-    """Count the flat directions, up to the `most`, by holding one coordinate of each in turn."""
-    scale = filled(np.sqrt(abs(objective.curvature(x).diagonal())), x)
-    for count in range(most + 1):
-        if not (flat := flat_among(among, objective, x, 1.0)).size:
-            return count
-        among = among[among != abs(flat[:, 0] * scale).argmax()]
-    return None
+def flat_directions(objective: Objective, x: Array, among: Array, unit: float) -> Iterator[Array]:
+    """Yield independent flat directions `among` some coordinates, without a dense Hessian.
 
-
-def flat_among(among: Array, objective: Objective, x: Array, unit: float) -> Array:
-    """Return a column that stands for all the flat directions `among` these coordinates, if any."""
-    curvature, free = objective.curvature(x), np.isin(np.arange(len(x)), among)
-    scale = filled(np.sqrt(abs(curvature.diagonal())), x)
-    point, guide = objective.slope(x), Preconditioner()
-    loose, flat = _loose_among(free, objective, point, curvature, scale, unit, guide)
-    return (loose / scale)[:, None][:, : int(flat)]
+    One coordinate of each is held in the search for the next. The first is a blend of them all.
+    """
+    point, curvature = objective.slope(x), objective.curvature(x)
+    scale, free = filled(np.sqrt(abs(curvature.diagonal())), x), np.isin(np.arange(len(x)), among)
+    while True:
+        loose, flat = _loose_among(free, objective, point, curvature, scale, unit, Preconditioner())
+        if not flat:
+            return
+        yield loose / scale
+        free[abs(loose).argmax()] = False
 
 
 def _loose_among(

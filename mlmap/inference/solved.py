@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from functools import cached_property
+from itertools import islice
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -135,11 +136,12 @@ class Solved:
     def n_params(self) -> int:
         """The same as `n_identified`, but with no dense matrix if the ridge has few directions."""
         kept, active = self._curved
-        x, count = self.x[self.free[kept]], None
-        if len(kept) <= self.problem.likelihood.length:
-            with np.errstate(all="ignore"), serial_blas():
-                count = geometry.count_flat(np.arange(len(x)), active, x, _FEW_FLAT)
-        return self.n_identified if count is None else len(self.free) - max(count, 1)
+        if len(kept) > self.problem.likelihood.length:
+            return self.n_identified
+        flat = geometry.flat_directions(active, self.x[self.free[kept]], np.arange(len(kept)), 1.0)
+        with np.errstate(all="ignore"), serial_blas():
+            count = sum(1 for _ in islice(flat, _FEW_FLAT + 1))
+        return self.n_identified if count > _FEW_FLAT else len(self.free) - max(count, 1)
 
     def _at_fault(self, loose: Array, root: Array) -> Array:
         at_fault = inestimable(loose, root)

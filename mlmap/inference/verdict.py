@@ -243,7 +243,8 @@ class _Case:
         """Find what an exact fit leaves undetermined. `backed` has its `axes` at their start."""
         rest = np.setdiff1d(np.arange(len(point.x)), axes)
         if len(rest) > _MAX_DIAGNOSIS:
-            null = geometry.flat_among(rest, self.objective, backed, self.unit)
+            first = next(geometry.flat_directions(self.objective, backed, rest, self.unit), None)
+            null = np.zeros((len(backed), 0)) if first is None else first[:, None]
             return Verdict("exact", None, null, null, axes)
         held = self.objective.restricted(point.x, rest)
         found = geometry.by_rank(held, held.expand(point.x[rest]))

@@ -18,7 +18,7 @@ from mlmap.objective.workers import WORTH_THREADS, even_slices, map_blocks, row_
 
 Rows = slice | Array
 _NARROW = 256  # columns
-_MANY_VECTORS = 256
+_MANY_VECTORS = 256  # of coefficients, past which a padded copy of them is dear
 _CACHED = 2**17  # cells
 _UNLOCKED = 500  # cells of a result, past which NumPy releases the interpreter's lock
 
