@@ -5,11 +5,12 @@ import warnings
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from jax.scipy.stats import norm
+from jax.scipy.stats import nbinom, norm
 from numpy.testing import assert_allclose
 from scipy import integrate, optimize, special, stats
 from sklearn.linear_model import LassoCV, QuantileRegressor
@@ -133,6 +134,35 @@ def test_firth_counts_weights_and_exposures():
     x, y, exposure = [0, 0, 1], [1, 3, 0], [2.0, 1.0, 5.0]
     fit = mlmap.regress(x, y, "poisson", prior=Jeffreys(), exposure=exposure, weights=[2, 1, 3])
     assert_allclose(fit.predict([0, 1], exposure=1), [5.5 / 5, 0.5 / 15], rtol=1e-7)
+
+
+@pytest.mark.parametrize("solver", [None, mlmap.sgd(optax.lbfgs(), batch_size=None, epochs=40)])
+def test_firth_with_a_shared_parameter_is_the_posterior_written_out(solver, random):
+    X, weights = np.c_[np.ones(60), random.normal(size=(60, 2))], random.integers(3, size=60)
+    y = random.negative_binomial(2, 2 / (2 + np.exp(1 + X[:, 1])))
+
+    def log_likelihood(p, y):
+        return nbinom.logpmf(y, p["theta"], p["theta"] / (p["theta"] + jnp.exp(X @ p["coef"])))
+
+    def log_prior(p):
+        information = weights / (jnp.exp(-X @ p["coef"]) + 1 / p["theta"])
+        return jnp.linalg.slogdet(X.T * information @ X)[1] / 2
+
+    fit = mlmap.regress(
+        X[:, 1:], y, "negative_binomial", prior=Jeffreys(), weights=weights, solver=solver
+    )
+    init = {"coef": np.zeros(3), "theta": mlmap.positive(1.0)}
+    whole = mlmap.fit(log_likelihood, init, y, log_prior=log_prior, weights=weights)
+    assert_allclose(fit.log_posterior, whole.log_posterior, rtol=1e-10)
+    assert_allclose(fit.cov(), whole.cov(), rtol=1e-5)
+
+
+def test_firth_on_many_rows_solves_its_score_equations(random):
+    X = np.c_[np.ones(12_000), random.normal(size=(12_000, 10))]
+    y = random.random(12_000) < special.expit(X[:, 1] - 5)
+    mean = mlmap.regress(X[:, 1:], y, "bernoulli", prior=Jeffreys()).predict()
+    leverages = np.sum(np.linalg.qr(X * np.sqrt(mean * (1 - mean))[:, None])[0] ** 2, 1)
+    assert_allclose((y - mean + leverages * (0.5 - mean)) @ X, 0, atol=1e-4)
 
 
 def test_evidence_picks_the_scale_of_the_exact_marginal_likelihood(random):

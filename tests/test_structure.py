@@ -33,6 +33,31 @@ def test_mixed_pieces_multiply_as_their_matrix(n, width, order):
     assert_array_equal(design.select(chosen).toarray(), matrix[:, chosen])
 
 
+@given(st.integers(0, 20))
+def test_rows_of_two_designs_pair_as_their_matrices(seed):
+    random, n = np.random.default_rng(seed), 30
+    pieces = [
+        Ones(n),
+        Dense(random.normal(size=(n, 3)), random.normal(size=3)),
+        Codes(random.integers(7, size=n), 6, random.normal(size=n)),
+        Codes(random.integers(4, size=n), 3),
+    ]
+    a, b = (Design([pieces[k] for k in random.permutation(4)[:3]], n) for _ in range(2))
+    matrix = random.normal(size=(a.width, b.width))
+    assert_allclose(a.paired(b, matrix), np.diag(a.toarray() @ matrix @ b.toarray().T), atol=1e-12)
+
+
+@pytest.mark.parametrize("gap", [1.0, 1e-5], ids=["apart", "nearly collinear"])
+def test_intervals_and_leverages_on_many_levels_are_those_of_statsmodels(gap, random):
+    data = pd.DataFrame({"g": np.arange(900) % 60, "x": random.normal(size=900)})
+    data = data.assign(z=data.x + gap * random.normal(size=900), y=random.normal(data.x))
+    fit = mlmap.regress("y ~ C(g) + x + z", data)
+    peer = sm.OLS.from_formula(f"y ~ C(g) + x + I((z - x) / {gap})", data).fit()
+    limits = fit.predict(data, "confidence")[["lower", "upper"]]
+    assert_allclose(limits, peer.get_prediction().conf_int(), atol=1e-8)
+    assert_allclose(fit.stderr("HC3")["coef"][:-2], peer.HC3_se[:-2], rtol=1e-7)
+
+
 @pytest.fixture
 def panel(random):
     n = 70_000  # more than one block

@@ -6,13 +6,12 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from mlmap.objective.base import Array, Curvature, Objective, Point, unit_columns
-from mlmap.objective.roots import pivoted_roots
+from mlmap.objective.roots import WEAK, pivoted_roots, whiten
 from mlmap.randomness import generator
 from mlmap.solvers.conjugate import Preconditioner, conjugate_gradients
 from mlmap.solvers.local import (
     DEAD,
     EPS,
-    WEAK,
     Solution,
     Spectrum,
     filled,
@@ -22,7 +21,6 @@ from mlmap.solvers.local import (
     scales,
     signs,
     spectrum,
-    whiten,
 )
 from mlmap.solvers.strategy import WIDE
 from mlmap.solvers.trust_region import Model

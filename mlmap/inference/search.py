@@ -10,9 +10,10 @@ from mlmap.inference.problem import Options, Problem
 from mlmap.inference.runaway import short_of_rounding
 from mlmap.inference.verdict import Outcome, Verdict, judge
 from mlmap.objective.base import Array, Objective, Point
+from mlmap.objective.roots import whiten
 from mlmap.objective.workers import serial_blas
 from mlmap.randomness import generator
-from mlmap.solvers.local import Manner, Solution, filled, scales, whiten
+from mlmap.solvers.local import Manner, Solution, filled, scales
 from mlmap.solvers.progress import Progress
 from mlmap.solvers.proximal import first_point, proximal_newton
 from mlmap.solvers.quasi_newton import quasi_newton

@@ -10,6 +10,7 @@ import numpy as np
 from mlmap.inference import geometry
 from mlmap.inference.problem import Problem
 from mlmap.objective.base import Array, Held, Objective, Point
+from mlmap.objective.roots import whiten
 from mlmap.solvers.local import (
     Solution,
     blur,
@@ -18,7 +19,6 @@ from mlmap.solvers.local import (
     is_witnessed,
     probe_lengths,
     scales,
-    whiten,
 )
 from mlmap.solvers.strategy import WIDE
 from mlmap.solvers.trust_region import DIVERGED

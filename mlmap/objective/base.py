@@ -251,7 +251,7 @@ class Sum(Objective):
 
     def thinned(self, stride: int) -> Objective | None:
         rows = self.terms[0].thinned(stride)
-        return None if rows is None else Sum(rows, *self.terms[1:])
+        return rows and Sum(rows, *(term.thinned(stride) or term for term in self.terms[1:]))
 
     def glimpse(self) -> Objective | None:
         rows = self.terms[0].glimpse()

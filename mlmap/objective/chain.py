@@ -109,18 +109,30 @@ class Chain:
         if self.density.n_slots == 1:
             design = self.groups[0].design
             return design.cross(design, bends[0])
-        by_slot, size = [], 0
-        for design, count, _ in self.groups:
-            design = design.centred()  # once, where `cross` would do it for each pair
-            for _ in range(count):
-                by_slot.append((design, slice(size, size + design.width)))
-                size += design.width
-        hessian = np.empty((size, size))
+        by_slot, hessian = self._by_slot(), np.empty((self.size, self.size))
         for (i, j), bend in zip(self.density.pairs, bends):
             (a, rows), (b, columns) = by_slot[i], by_slot[j]
             hessian[rows, columns] = a.cross(b, bend)
             hessian[columns, rows] = hessian[rows, columns].T
         return hessian
+
+    def _by_slot(self) -> list[tuple[Design, slice]]:
+        """Return each slot's design, centred once for all its pairs, and its coordinates."""
+        by_slot, size = [], 0
+        for design, count, _ in self.groups:
+            design = design.centred()
+            for _ in range(count):
+                by_slot.append((design, slice(size, size + design.width)))
+                size += design.width
+        return by_slot
+
+    def traces(self, bends: Array, matrix: Array) -> Array:
+        """Return the trace of each row's own Hessian times a symmetric `matrix`."""
+        by_slot, traces = self._by_slot(), np.zeros(self.n_rows)
+        for (i, j), bend in zip(self.density.pairs, bends):
+            (a, rows), (b, columns) = by_slot[i], by_slot[j]
+            traces += (1 if i == j else 2) * bend * a.paired(b, matrix[rows, columns])
+        return traces
 
     def times(self, bends: Array, vectors: Array) -> Array:
         """Return the Hessian times each row of `vectors`."""

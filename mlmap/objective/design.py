@@ -62,6 +62,16 @@ def _cross(a: Piece, b: Piece, weights: Array) -> Array:
     return (a.matrix().T @ (b.matrix() * weights[:, None]).tocsr()).toarray()
 
 
+def _paired(a: Any, b: Any, matrix: Array) -> Array:
+    """Return the diagonal of ``a matrix bᵀ``. Neither piece is sparse."""
+    if isinstance(b, Ones | Dense):
+        return (a.matvec(matrix.T) * b.matrix().T).sum(0)
+    if isinstance(a, Ones | Dense):
+        return _paired(b, a, matrix.T)
+    entries = matrix[np.minimum(a.codes, a.width - 1), np.minimum(b.codes, b.width - 1)]
+    return a.scaled(b.scaled(entries * ((a.codes < a.width) & (b.codes < b.width))))
+
+
 class Design:
     """Pieces side by side."""
 
@@ -150,6 +160,21 @@ class Design:
                     product[columns, rows].T if mirrored else _cross(a, b, weights)
                 )
         return product
+
+    @property
+    def pairing_cost(self) -> float:
+        """How many lines of `matvec` cost as much as `paired` does."""
+        if any(isinstance(piece, Sparse) for piece in self.pieces):
+            return np.inf
+        return 4 * (self.dense_width + len(self.pieces))
+
+    def paired(self, other: Design, matrix: Array) -> Array:
+        """Return the diagonal of ``self matrix otherᵀ``, for designs that are `loaded`."""
+        diagonal = np.zeros(self.n_rows)
+        for a, rows in zip(self.pieces, self.parts):
+            for b, columns in zip(other.pieces, other.parts):
+                diagonal += _paired(a, b, matrix[rows, columns])
+        return diagonal
 
     def squares(self, weights: Array) -> Array:
         return np.hstack([weights[:, :0], *(piece.squares(weights) for piece in self.pieces)])

@@ -101,9 +101,13 @@ class LinearLikelihood(Likelihood):
     def _weighted(self, rows: Array) -> Array:
         return rows if self.weights is None else times_weights(rows, self.weights)
 
+    def differentiated(self, x: Array, order: int = 2) -> tuple[Chain, Array]:
+        """Return the loaded chain, and the rows' weighted densities with their derivatives."""
+        chain = self.chain.loaded()
+        return chain, self._weighted(self._rows(x, order, chain))
+
     def _evaluate(self, x: Array, order: int, with_hessian: bool) -> Point:
-        chain, slots = self.chain.loaded(), self.density.n_slots
-        rows = self._weighted(self._rows(x, order, chain))
+        (chain, rows), slots = self.differentiated(x, order), self.density.n_slots
         gradient = -chain.backward(rows[None, 1 : 1 + slots])[0]
         hessian = -chain.hessian(rows[1 + slots :]) if with_hessian else None
         return Point(x, -float(rows[0].sum()), gradient, hessian)
@@ -126,11 +130,12 @@ class LinearLikelihood(Likelihood):
     def expand(self, x: Array) -> Point:
         return self._fold(x, 2, True)
 
-    def _bends(self, x: Array, loaded: Chain | None = None) -> Array:
-        return -self._weighted(self._rows(x, 2, loaded)[1 + self.density.n_slots :])
+    def _bends(self, x: Array) -> tuple[Chain, Array]:
+        chain, rows = self.differentiated(x)
+        return chain, -rows[1 + self.density.n_slots :]
 
     def curvature(self, x: Array) -> Curvature:
-        work = map_blocks(lambda block: (block.chain, block._bends(x)), self.blocks)
+        work = map_blocks(lambda block: (block.chain, block._bends(x)[1]), self.blocks)
 
         def summed(function: Callable[..., Array], *args: Any) -> Array:
             return fold_blocks(lambda item: function(*item, *args), work, np.add)
@@ -156,8 +161,7 @@ class LinearLikelihood(Likelihood):
 
     def _sketch(self, x: Array, share: float) -> Array:
         """Return the Hessian from a `share` of the rows, drawn in proportion to curvature."""
-        chain = self.chain.loaded()
-        bends = self._bends(x, chain)
+        chain, bends = self._bends(x)
         sizes = abs(bends)
         chance = np.minimum(share * np.mean(sizes / (sizes.mean(1)[:, None] + 1e-300), 0), 1.0)
         rows = np.flatnonzero(~(generator(0).random(self.n_rows) >= chance))  # NaN stays in
@@ -218,6 +222,26 @@ class LinearLikelihood(Likelihood):
         along = basis.T @ hessian @ basis
         kept = hessian.diagonal() @ basis**2 <= _CANCELLING * along.diagonal()
         return along if kept.all() else None
+
+    def traces_along(self, basis: Array, bends: Array) -> Array | None:
+        """Return the trace of ``basisᵀ H basis`` for each row's own H, which its `bends` make.
+
+        None means the same as in `hessian_along`. Later pairs may be left out of `bends`.
+        """
+        cost = sum(count * design.pairing_cost for design, count, _ in self.predictors)
+        if basis.shape[1] < cost or self.size**2 > 100 * self.n_rows:
+            return None
+        covariance, work = basis @ basis.T, list(zip(self.blocks, self._slices))
+
+        def traces(matrix: Array) -> Array:
+            return np.concatenate(
+                map_blocks(lambda w: w[0].chain.traces(bends[:, w[1]], matrix), work)
+            )
+
+        found = traces(covariance)
+        return (
+            found if (traces(np.diag(covariance.diagonal())) <= _CANCELLING * found).all() else None
+        )
 
     def score_products(self, x: Array, basis: Array, weights: Array) -> Array:
         def bends(block: LinearLikelihood, rows: slice) -> Array:

@@ -7,6 +7,9 @@ from scipy.linalg import lapack
 
 from mlmap.objective.base import Array
 
+# Eigenvalues of a scaled Hessian below WEAK have lost half their digits and are measured again.
+WEAK = 1e-8
+
 
 def scaled_cholesky(matrix: Array, least: float) -> tuple[Array, Array] | None:
     """Return the upper factor of `matrix` scaled to a unit diagonal, and that scale.
@@ -18,6 +21,19 @@ def scaled_cholesky(matrix: Array, least: float) -> tuple[Array, Array] | None:
         return None
     factor, failed = lapack.dpotrf(matrix / scale / scale[:, None], clean=True)
     return None if failed or lapack.dpocon(factor, 1.0)[0] < least else (factor, scale)
+
+
+def whiten(hessian: Array, least: float = WEAK) -> Array | None:
+    """Return a triangular W with ``Wᵀ H W = I``, unless `scaled_cholesky` finds no factor."""
+    if not len(hessian):
+        return hessian
+    found = scaled_cholesky(hessian, least)
+    return None if found is None else lapack.dtrtri(found[0])[0] / found[1][:, None]
+
+
+def _lower_factor(matrix: Array) -> Array | None:
+    found = scaled_cholesky(matrix, WEAK)
+    return None if found is None else (found[0] * found[1]).T
 
 
 def pivoted_roots(matrix: Array, least: float) -> tuple[Array, Array]:
@@ -37,6 +53,8 @@ def square_root(matrix: Array, inverse: bool = False) -> Array:
     """Return R with ``R Rᵀ`` equal to a positive semi-definite matrix, or to its inverse."""
     if not np.isfinite(matrix).all():
         return matrix * np.nan
+    if len(matrix) and (root := (whiten if inverse else _lower_factor)(matrix)) is not None:
+        return root  # far quicker than eigenvalues
     scale = np.sqrt(abs(matrix.diagonal()))
     scale[scale == 0] = 1.0
     values, vectors = np.linalg.eigh(matrix / scale / scale[:, None])

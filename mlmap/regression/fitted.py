@@ -126,9 +126,16 @@ class Fitted:
         """Return the length of each row's move along `basis`: its standard error, for a root."""
         if not basis.size:
             return np.zeros(self.n_rows)
+        bends = [slopes[i] * slopes[j] for i, j in self.linear.density.pairs if i < len(slopes)]
+        if (variances := self.traces(basis, np.array(bends))) is not None:
+            return np.sqrt(variances)
         return np.concatenate(
             [np.linalg.norm(block, axis=0) for block in self.along(slopes, basis)]
         )
+
+    def traces(self, basis: Array, bends: Array) -> Array | None:
+        """Return `LinearLikelihood.traces_along` a `basis` of natural values."""
+        return None if self.curve else self.linear.traces_along(basis[self.places], bends)
 
     def gradient(self, slopes: Array) -> Array:
         """Return the gradient, in natural values, of a sum over rows with these `slopes`."""

@@ -338,16 +338,10 @@ class Model:
                 np.concatenate([*sizes, np.ones(self.layout.size - sum(map(len, sizes)))])
             )
             problem = replace(problem, scale=np.where(scale > 0, scale, 1.0))
-        return (
-            replace(
-                problem,
-                priors=[
-                    jeffreys(self.sample, self.predictor(self.spec.family.first), self.layout.size)
-                ],
-            )
-            if isinstance(self.keywords.prior, Jeffreys)
-            else problem
-        )
+        if isinstance(self.keywords.prior, Jeffreys):
+            prior = jeffreys(self.sample, self.predictor(self.spec.family.first))
+            return replace(problem, priors=[prior])
+        return problem
 
     def assignment(self, prior: Any) -> Assignment:
         """Return which values each prior covers. One prior covers all but the intercepts."""

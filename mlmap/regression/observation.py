@@ -242,6 +242,10 @@ class Observation:
         by_slot = [bends(j) for j in range(len(slots))]
         return [-by_slot[j][i] for i in range(len(slots)) for j in range(i + 1)]
 
+    def first_information(self, predictors: Slots, shared: Slots, columns: Slots) -> Any:
+        """Return the `linear_information` about the predictor alone."""
+        return self.linear_information(predictors, shared, columns)[0]
+
     def for_prediction(self, *extra: str) -> Observation:
         """Return the structure of a new row: uncensored, with its parameters as reported."""
         return replace(self, columns=("y", *extra), sides=(), natural=True)

@@ -91,13 +91,16 @@ class SolvedRegression(Solved):
     def leverages(self) -> Callable[[Any], Array]:
         informed = lru_cache(1)(self._informed)  # rows in memory are one part, which is read twice
         root = self._expected(informed)
-        n_predictors = self.spec.observation.kernel(Observation.log_density).n_predictors
+        k = self.spec.observation.kernel(Observation.log_density).n_predictors
 
         def of(part: Model) -> Array:
-            leverages = np.zeros(part.sample.table.n_rows)
-            for rows, (i, j), bend, a, b in self._pairs(*informed(part), root):
-                if i < n_predictors:
-                    leverages[rows] += (1 if i == j else 2) * bend * np.einsum("ki,ki->i", a, b)
+            fitted, information = informed(part)
+            natural, bends = self.layout.push(self.x, root), information[: k * (k + 1) // 2]
+            if (found := fitted.traces(natural, bends)) is not None:
+                return found
+            leverages = np.zeros(fitted.n_rows)
+            for rows, (i, j), bend, a, b in self._pairs(fitted, bends, root):
+                leverages[rows] += (1 if i == j else 2) * bend * np.einsum("ki,ki->i", a, b)
             return leverages
 
         return of

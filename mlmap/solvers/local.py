@@ -8,15 +8,12 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.linalg import lapack
 
 from mlmap.objective.base import Array, Objective, Point
-from mlmap.objective.roots import scaled_cholesky
+from mlmap.objective.roots import WEAK
 
 EPS = float(np.finfo(float).eps)
-# Eigenvalues of the scaled Hessian below WEAK have lost half their digits and are measured again.
-WEAK = 1e-8
-# Below DEAD they are zero: measured again, an exact null direction comes out near EPS squared.
+# Scaled eigenvalues below DEAD are zero: measured again, a null one comes out near EPS squared.
 DEAD = 1e-23
 # A slope that misses the quadratic model's by this share shows that the model does not hold.
 MISMATCH = 0.3
@@ -65,14 +62,6 @@ def filled(scale: Any, x: Any, xp: Any = np) -> Any:
     if xp is np and scale.min(initial=1.0) > 0:
         return scale
     return xp.where(scale > 0, scale, 1 / xp.maximum(abs(x), 1.0))
-
-
-def whiten(hessian: Array, least: float = WEAK) -> Array | None:
-    """Return W with ``Wᵀ H W = I``, or None unless H is positive definite and well conditioned."""
-    if not len(hessian):
-        return hessian
-    found = scaled_cholesky(hessian, least)
-    return None if found is None else lapack.dtrtri(found[0])[0] / found[1][:, None]
 
 
 def spectrum(

@@ -7,9 +7,10 @@ import numpy as np
 
 from mlmap.objective.base import Array, Objective, Point
 from mlmap.objective.polynomials import Quadratic
+from mlmap.objective.roots import whiten
 from mlmap.solvers.lasso import Lasso
 from mlmap.solvers.limited_memory import limited_memory
-from mlmap.solvers.local import EPS, blur, filled, whiten
+from mlmap.solvers.local import EPS, blur, filled
 from mlmap.solvers.orthants import sparse_step
 from mlmap.solvers.progress import Progress
 from mlmap.solvers.trust_region import CLOSE

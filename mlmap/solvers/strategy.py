@@ -3,8 +3,9 @@
 import numpy as np
 
 from mlmap.objective.base import Array, Objective, Point
+from mlmap.objective.roots import whiten
 from mlmap.solvers.conjugate import newton_cg
-from mlmap.solvers.local import Manner, Solution, blur, is_quadratic, scales, whiten
+from mlmap.solvers.local import Manner, Solution, blur, is_quadratic, scales
 from mlmap.solvers.progress import Progress
 from mlmap.solvers.quasi_newton import quasi_newton
 from mlmap.solvers.secant import approach

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from mlmap.objective.base import Array, Objective, Point
-from mlmap.solvers.local import EPS, filled, live, scales, spectrum, whiten
+from mlmap.objective.roots import whiten
+from mlmap.solvers.local import EPS, filled, live, scales, spectrum
 
 _BEGUN = 1e-2  # nats still to gain, at most
 _SHORTEST = 4  # steps, which cost no more than a leap and its test

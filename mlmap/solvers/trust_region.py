@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlmap.objective.base import Array, Objective, Point
+from mlmap.objective.roots import whiten
 from mlmap.solvers.local import (
     EPS,
     Manner,
@@ -20,7 +21,6 @@ from mlmap.solvers.local import (
     live,
     scales,
     spectrum,
-    whiten,
 )
 from mlmap.solvers.progress import Progress
 from mlmap.solvers.tails import Tail, spent
