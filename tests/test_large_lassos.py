@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy import sparse
 from scipy.special import expit
@@ -10,6 +12,7 @@ import mlmap
 from mlmap import FitWarning
 from mlmap.priors import ElasticNet, Laplace, Normal
 from mlmap.solvers import proximal
+from mlmap.solvers.interior import interior_point
 from mlmap.solvers.limited_memory import limited_memory
 
 
@@ -115,3 +118,24 @@ def test_a_lasso_that_keeps_a_thousand_sparse_columns(random, monkeypatch, famil
     assert fit.converged and searches and 800 < np.count_nonzero(coef) < 1300
     assert_allclose(pull[coef != 0], np.sign(coef[coef != 0]), atol=1e-4)
     assert (abs(pull[coef == 0]) <= 1).all()
+
+
+@pytest.mark.parametrize("family", ["gaussian", "bernoulli"])
+def test_a_lasso_that_all_but_interpolates_is_optimal(family, random):
+    X, y = wide(random, 80, 400)
+    known = {"sigma": 1} if family == "gaussian" else {}
+    fit = mlmap.regress(X, y, family, prior=Laplace(scale=100), fixed=known)
+    assert fit.converged and 20 < fit.n_params <= 80
+    assert_optimal(fit, X, y, 0.01)
+
+
+@given(st.integers(0, 100), st.sampled_from([5, 20, 60]), st.sampled_from([1e-3, 0.3]))
+def test_an_interior_point_search_finds_the_zeros_of_a_singular_quadratic(seed, rows, size):
+    random = np.random.default_rng(seed)
+    A, y = random.normal(size=(rows, 40)) / rows**0.5, random.normal(size=rows)
+    strength = size * random.uniform(0.5, 2, 40) * (np.arange(40) > 1)
+    z = interior_point(A.T @ A, -A.T @ y, np.zeros(40), strength)
+    pull = (y - A @ z) @ A
+    assert np.count_nonzero(z) <= rows
+    assert_allclose(pull[z != 0], (strength * np.sign(z))[z != 0], atol=1e-4)
+    assert (abs(pull) < strength + 1e-4).all()

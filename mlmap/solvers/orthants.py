@@ -4,9 +4,11 @@ import numpy as np
 from scipy.linalg import lapack
 
 from mlmap.objective.base import Array
+from mlmap.solvers.interior import interior_point
 from mlmap.solvers.local import filled, scales
 
 _DAMPING = 1e-12  # the least, on a unit diagonal
+_PATIENCE = 10  # orthants, which cost about as much as an interior-point search
 
 
 def sparse_step(hessian: Array, gradient: Array, start: Array, strength: Array) -> Array:
@@ -17,7 +19,12 @@ def sparse_step(hessian: Array, gradient: Array, start: Array, strength: Array) 
     gradient, strength, origin = gradient / scale, strength / scale, start * scale
     first_gradient = gradient
     z, barred, tried = origin, np.zeros(len(start), bool), None
-    for _ in range(100 + 10 * len(z)):
+    for count in range(100 + 10 * len(z)):
+        if (
+            count == _PATIENCE
+            and (far := interior_point(hessian, gradient, z, strength)) is not None
+        ):
+            z, gradient, barred = far, first_gradient + hessian @ (far - origin), barred & False
         sign = np.sign(np.where(z, z, -gradient * (abs(gradient) > strength) * ~barred))
         free = np.logical_or(sign, strength == 0).nonzero()[0]
         if not len(free):

@@ -151,7 +151,7 @@ def _newton(
     enough, sketching, whole = (0.1 if rough else CLOSE) * unit, costly and hessian is None, False
     for _ in range(_MAX_STEPS):
         # While steps shrink fast, the last Hessian is still good and saves most of the work.
-        far = hessian is None or (gain > 0.02 * abs(point.value) and not rough)
+        far = hessian is None or (gain > 0.02 * abs(point.value) and not (rough and sketching))
         if point.hessian is not None:
             hessian = point.hessian
         elif far or gain > 0.1 * before:
