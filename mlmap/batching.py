@@ -1,29 +1,20 @@
-"""What all ways of making many fits share: groups of rows, the batched solver, and the rest."""
+"""What all ways of making many fits share: groups of rows, padding, and single fits."""
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
-import jax
 import numpy as np
 import pandas as pd
 
 from mlmap.errors import FitWarning, warn
-from mlmap.inference.batch import Batch, Stack, invalid
+from mlmap.inference.batch import Batch, invalid
 from mlmap.inference.problem import Options, Problem
 from mlmap.inference.result import Fit
-from mlmap.inference.runaway import is_shallow
-from mlmap.objective import devices
 from mlmap.objective.base import Array
-from mlmap.objective.compiling import compiled
 from mlmap.objective.data import as_column
-from mlmap.objective.derivatives import loss
-from mlmap.objective.graph import trace
-from mlmap.objective.parameters import Layout
-from mlmap.objective.probes import index_extremes
-from mlmap.objective.workers import serial_blas
-from mlmap.solvers.batched import MAX_SIZE, Members, solve_many
+from mlmap.solvers.batched import MAX_SIZE
 from mlmap.solvers.progress import Progress
 
 _LONG = 20_000  # rows, past which a member gains nothing from company
@@ -92,71 +83,6 @@ def padded_rows(rows: Sequence[Array], size: int, weights: Array | None) -> tupl
     index = np.repeat([part[0] for part in rows], size).reshape(-1, size)
     index[real] = np.concatenate(rows)
     return index, real * (1.0 if weights is None else weights[index])
-
-
-def run_batch(
-    stack: Stack,
-    places: Array,
-    members: Members,
-    problem: Problem,
-    options: Options,
-    progress: Progress,
-    nobs: Any,
-    dof: Any = np.inf,
-) -> Array:
-    """Solve `members` together, enter those that are clear in `stack`, and return the optima.
-
-    With finite `dof`, errors are those of least squares, whose sigma is the last coordinate.
-    """
-    priors = [prior.as_function().whole() for prior in problem.priors]  # ty: ignore[missing-attribute]
-    with np.errstate(all="ignore"), serial_blas():
-        placement = devices.chosen(options.device, members.block.arrays)
-        x, value, root, clear = solve_many(members, priors, placement, progress)
-        clear &= _indices_are_valid(members) & (dof > 0)
-        clear &= ~is_shallow(root, problem.layout.constrained).any(1)
-        if np.isfinite(dof).any():
-            root[:, :-1] *= np.sqrt(nobs / dof)[:, None, None]
-        values, jacobians, log_prior = _natural(stack.layout, priors, x)
-        roots = jacobians @ root
-    figures = np.broadcast_arrays(-value - log_prior, -value, nobs, dof)
-    stack.enter_converged(places[clear], values[clear], roots[clear], [f[clear] for f in figures])
-    return x
-
-
-def _indices_are_valid(members: Members) -> Any:
-    graph = members.graph
-    if not graph.uses("gather"):
-        return True
-    function = jax.vmap(lambda x, block: index_extremes(graph, x, block), (0, members.axes))
-    found = np.asarray(
-        compiled((graph.key, tuple(members.stacked), "indices"), function)(
-            members.start, members.block
-        )
-    )
-    return ((found[..., 0] >= 0) & (found[..., 1] < found[..., 2])).all(1)
-
-
-def _natural(layout: Layout, priors: Sequence[Any], x: Array) -> list[Array]:
-    """Return each member's natural values, their Jacobian, and its log-prior."""
-    graph, constants = trace(layout.flat, jax.ShapeDtypeStruct((layout.size,), np.float64))
-    graphs = [prior_graph for prior_graph, _ in priors]
-
-    def one(x: Any, constants: Any, blocks: Any) -> Any:
-        def flat(x: Any) -> Any:
-            return graph(constants, [x])[0]
-
-        return (
-            flat(x),
-            jax.jacfwd(flat)(x),
-            -sum((loss(g, x, b) for g, b in zip(graphs, blocks)), 0 * x[0]),
-        )
-
-    run = compiled((graph.key, *(g.key for g in graphs), _natural), jax.vmap(one, (0, None, None)))
-    padded = np.resize(x, (1 << (len(x) - 1).bit_length(), layout.size))
-    return [
-        np.asarray(part)[: len(x)]
-        for part in run(padded, constants, [block for _, block in priors])
-    ]
 
 
 def quietly(function: Callable[..., Any], *args: Any) -> Any:

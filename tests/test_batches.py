@@ -10,6 +10,7 @@ import pytest
 from jax.scipy.special import gammaln
 from jax.scipy.stats import norm
 from numpy.testing import assert_allclose
+from scipy import sparse
 
 import mlmap
 from mlmap import FitWarning, positive
@@ -58,6 +59,8 @@ def assert_equal_fits(batch, singles):
     )
     for name in ("log_likelihood", "log_posterior", "bic"):
         assert_allclose(getattr(batch, name), [getattr(fit, name) for fit in singles], rtol=1e-10)
+    robust = pd.concat([fit.table("HC1") for fit in singles])
+    assert_allclose(batch.table("HC1"), robust, rtol=2e-5, atol=1e-9)
     assert_allclose(batch[-1].table("HC0"), singles[-1].table("HC0"), rtol=1e-6)
 
 
@@ -131,6 +134,8 @@ def test_a_member_never_goes_stale(random):
     Y[1, 0] += 1
     with pytest.raises(ValueError, match="changed"):
         batch[1]
+    with pytest.raises(ValueError, match="changed"):
+        batch.stderr("HC0")
 
 
 @pytest.mark.parametrize(
@@ -169,6 +174,41 @@ def test_groups_with_bad_data_gaps_or_a_missing_level(shops):
     for name in ("s02", "s03", "s04"):
         single = mlmap.regress("y ~ x + C(w)", data[data.shop == name].dropna(), "poisson")
         assert_allclose(batch.coef.loc[name].dropna(), single.coef)
+
+
+@pytest.mark.parametrize(
+    ("formula", "keywords"),
+    [
+        ("y ~ x * C(w)", {}),
+        ("y ~ x * C(w)", {"prior": mlmap.priors.Normal(loc=0.1, scale=0.5)}),
+        ("y ~ x * C(w, Sum)", {}),
+    ],
+)
+def test_groups_that_lack_levels_equal_their_single_fits(shops, formula, keywords):
+    for name, kept in {"s00": [2, 3], "s01": [1, 3], "s02": [1, 2], "s03": [3]}.items():
+        shops = shops[(shops.shop != name) | shops.w.isin(kept)]
+    shops = shops[shops.shop != "s03"] if "Sum" in formula else shops
+    batch = mlmap.regress(formula, shops, by="shop", **keywords)
+    for i, (name, group) in enumerate(list(shops.groupby("shop"))[:5]):
+        single = mlmap.regress(formula, group, **keywords)
+        for kind in (None, "HC1"):
+            table = batch.table(kind).loc[name].dropna(subset="estimate")
+            assert_allclose(table, single.table(kind).loc[table.index], rtol=1e-6)
+        assert "Sum" in formula or list(table.index) == single.names
+        assert_allclose([batch.log_posterior[i], batch.bic[i]], [single.log_posterior, single.bic])
+
+
+def test_wide_members_leave_their_errors_until_asked(random):
+    X = sparse.random_array((200, 21_000), density=1e-3, rng=random, format="csr")
+    Y, keywords = random.normal(size=(200, 2)), {"fixed": {"sigma": 1}, "intercept": False}
+    batch = mlmap.regress(X, Y, prior=mlmap.priors.Normal(scale=1.0), **keywords)
+    exact = X.T @ np.linalg.solve(X @ X.T + np.eye(200), Y)
+    assert_allclose(batch.coef.T, exact, atol=1e-6)
+    with pytest.raises(ValueError, match="dense"):
+        batch.stderr()
+    batch = mlmap.regress(X[:, :700], Y, prior=mlmap.priors.Normal(scale=1.0), **keywords)
+    variances = np.linalg.inv((X.T @ X)[:700, :700] + np.eye(700)).diagonal()
+    assert_allclose(batch.stderr()["coef"], [variances**0.5] * 2)
 
 
 def test_several_keys_and_a_matrix(shops):

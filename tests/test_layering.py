@@ -13,7 +13,7 @@ LAYERS = [
     {"solvers"},
     {"inference"},
     {"families", "priors", "reading"},
-    {"fitting", "batching"},
+    {"fitting", "batching", "together"},
     {"many", "regression"},
     {"models", "plot", "sklearn"},
     {"loading"},

@@ -10,7 +10,7 @@ import pandas as pd
 
 from mlmap.errors import listing
 from mlmap.inference import summary, wald
-from mlmap.inference.record import Errors, Record, length
+from mlmap.inference.record import Errors, Record
 from mlmap.inference.result import Fit
 from mlmap.inference.summary import Summary
 from mlmap.objective.base import Array
@@ -30,6 +30,7 @@ class Stack:
         self.log_likelihood, self.log_posterior, self.nobs, self.n_params, self.dof = scalars
         self.status = np.full(self.count, "", "U13")
         self.fits: dict[int, Fit] = {}
+        self.waiting: list[int] = []  # members so large that their errors wait to be asked for
 
     def aligned(self, fit: Fit, values: Array) -> Array:
         """Return a member's values under the common names. It may lack some, such as a level's."""
@@ -39,34 +40,35 @@ class Stack:
 
     def enter(self, member: int, fit: Fit, keep: bool = True) -> None:
         """Fill in a member from its own fit, and `keep` that for whoever asks for the member."""
-        record, errors = fit._record, fit._errors()
-        self.status[member] = record.status
+        record = fit._record
+        self.status[member], self.values[member] = record.status, self.aligned(fit, record.values)
+        self.log_likelihood[member] = record.log_likelihood
+        self.log_posterior[member] = record.log_posterior
+        self.nobs[member], self.n_params[member] = record.nobs or np.nan, record.n_params
         if keep:
             self.fits[member] = fit
-        self.values[member] = self.aligned(fit, record.values)
-        self.stderr[member] = self.aligned(fit, fit._stderr(errors))
-        self.log_likelihood[member], self.log_posterior[member] = (
-            record.log_likelihood,
-            record.log_posterior,
-        )
-        self.nobs[member], self.n_params[member], self.dof[member] = (
-            record.nobs or np.nan,
-            record.n_params,
-            errors.dof,
-        )
+        if keep and record.errors is None:
+            self.waiting.append(member)
+        else:
+            self.stderr[member], self.dof[member] = self.errors_of(fit)
+
+    def errors_of(self, fit: Fit, kind: str | None = None, cluster: Any = None) -> Any:
+        """Return a member's standard errors, and their degrees of freedom."""
+        errors = fit._errors(kind, cluster)
+        return self.aligned(fit, fit._stderr(errors)), errors.dof
 
     def enter_converged(
-        self, members: Array, values: Array, roots: Array, figures: Sequence[Any]
+        self, members: Array, values: Array, stderr: Array, figures: Sequence[Any]
     ) -> None:
-        """Fill in members from their natural values, covariance roots, and other `figures`.
+        """Fill in members from their natural values, standard errors, and other `figures`.
 
-        Those are the log-likelihood, the log-posterior, the rows and the degrees of freedom.
+        Those are the log-likelihood, the log-posterior, the rows, the number of parameters and the
+        degrees of freedom.
         """
-        self.status[members], self.n_params[members] = "converged", self.layout.size
-        self.values[members], self.stderr[members] = values, length(roots)
-        for column, figure in zip(
-            (self.log_likelihood, self.log_posterior, self.nobs, self.dof), figures
-        ):
+        self.status[members] = "converged"
+        self.values[members], self.stderr[members] = values, stderr
+        columns = (self.log_likelihood, self.log_posterior, self.nobs, self.n_params, self.dof)
+        for column, figure in zip(columns, figures):
             column[members] = figure
 
 
@@ -123,15 +125,27 @@ class Batch:
     """
 
     def __init__(
-        self, stack: Stack, groups: pd.Index, member: Callable[[int], Fit], notes: list[str]
+        self,
+        stack: Stack,
+        groups: pd.Index,
+        member: Callable[[int], Fit],
+        robust: Callable[[str], tuple[Array, Array]] | None,
+        notes: list[str],
     ) -> None:
-        self._stack, self.groups, self._member, self._notes = stack, groups, member, notes
+        self._stack, self.groups, self._notes = stack, groups, notes
+        self._member, self._robust = member, robust
 
     status = _stacked("status", 'The verdicts. Bad data gives "invalid".')
     log_likelihood = _stacked("log_likelihood", "The log-likelihoods.")
     log_posterior = _stacked("log_posterior", "The log-likelihoods plus the log-priors.")
     nobs = _stacked("nobs", "The numbers of rows, or the sums of their weights.")
-    n_params = _stacked("n_params", "The numbers of free, identified values.")
+
+    @property
+    def n_params(self) -> Array:
+        """The numbers of free, identified values."""
+        counts, waiting = self._stack.n_params.copy(), self._stack.waiting
+        counts[waiting] = [self[i].n_params for i in waiting]
+        return counts
 
     @property
     def params(self) -> Any:
@@ -153,12 +167,12 @@ class Batch:
     @property
     def aic(self) -> Array:
         """Akaike's criterion."""
-        return 2 * self._stack.n_params - 2 * self._stack.log_likelihood
+        return 2 * self.n_params - 2 * self._stack.log_likelihood
 
     @property
     def bic(self) -> Array:
         """Schwarz's criterion."""
-        return self._stack.n_params * np.log(self._stack.nobs) - 2 * self._stack.log_likelihood
+        return self.n_params * np.log(self._stack.nobs) - 2 * self._stack.log_likelihood
 
     def __len__(self) -> int:
         return self._stack.count
@@ -180,17 +194,18 @@ class Batch:
     def _errors(self, kind: str | None, cluster: Any) -> tuple[Array, Array]:
         stack = self._stack
         stderr, dof = stack.stderr.copy(), stack.dof.copy()
-        for i in (
-            np.flatnonzero(stack.status != "invalid").tolist()
-            if kind or cluster is not None
-            else ()
-        ):
-            errors = self[i]._errors(kind, cluster)
-            stderr[i], dof[i] = stack.aligned(self[i], self[i]._stderr(errors)), errors.dof
+        left = np.flatnonzero(stack.status != "invalid")
+        if kind is None and cluster is None:
+            left = np.array(stack.waiting)
+        elif kind in ("HC0", "HC1") and cluster is None and self._robust:
+            served, stderr[served] = self._robust(kind)
+            left = np.setdiff1d(left, served)
+        for i in left.tolist():
+            stderr[i], dof[i] = stack.errors_of(self[i], kind, cluster)
         return stderr, dof
 
     def stderr(self, kind: str | None = None, *, cluster: Any = None) -> Any:
-        """Return standard errors, shaped like `params`. Any but the default come one by one."""
+        """Return standard errors, shaped like `params`."""
         return self._stack.layout.shape.unflatten(self._errors(kind, cluster)[0])
 
     def table(
@@ -243,7 +258,7 @@ class Batch:
         return self.summary().html
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_member": _without_rows}
+        return self.__dict__ | {"_member": _without_rows, "_robust": None}
 
 
 def _without_rows(_: int) -> Fit:

@@ -3,13 +3,19 @@
 from collections.abc import Iterable
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
 from mlmap.errors import warn
 from mlmap.inference.archive import gathered
 from mlmap.objective.base import Array, Likelihood, summed_by
+from mlmap.objective.compiling import compiled
+from mlmap.objective.derivatives import Block, loss, row_scores
 from mlmap.objective.team import Team
+from mlmap.objective.workers import map_blocks, row_slices
+from mlmap.solvers.batched import Members
 
 FEW_CLUSTERS = 10
 
@@ -19,6 +25,25 @@ def by_row(likelihood: Likelihood, x: Array, basis: Array, inflation: Array | No
     weights = np.ones(likelihood.n_rows or 0) if likelihood.weights is None else likelihood.weights
     weights = weights if inflation is None else weights * inflation
     return likelihood.score_products(x, basis, weights)
+
+
+def by_member(members: Members, x: Array, bases: Array) -> tuple[Array, Array]:
+    """Return `by_row` for each member of a batch, along its own basis, and its log-likelihood."""
+    graph = members.graph
+
+    def one(x: Any, basis: Any, block: Block) -> Any:
+        scores = jnp.where(block.weights > 0, row_scores(graph, x, block, basis.T), 0.0)
+        return scores * block.weights @ scores.T, -loss(graph, x, block)
+
+    run = compiled((graph.key, *members.stacked, by_member), jax.vmap(one, (0, 0, members.axes)))
+
+    def some(part: slice) -> list[Array]:
+        seated = np.resize(np.arange(len(x))[part], members.n_seats)
+        found = run(x[seated], bases[seated], members.block_of(seated, lambda array, _: array))
+        return [np.asarray(array)[: part.stop - part.start] for array in found]
+
+    spreads, values = zip(*map_blocks(some, row_slices(len(x), members.n_seats)))
+    return np.concatenate(spreads), np.concatenate(values)
 
 
 def by_cluster(parts: Iterable[Any], cluster: Any, x: Array, basis: Array, team: Team) -> Array:

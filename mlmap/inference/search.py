@@ -198,6 +198,8 @@ def _second_opinions(problem: Problem, best: Outcome, progress: Progress) -> Out
         if best.verdict.cause == "converged":  # only a clearly higher maximum displaces a maximum
             unconfirmed = abs(gain) > 0.1
             best = other if gain > 0.1 and other.verdict.cause == "converged" else best
+        elif best.verdict.cause == "flat" and other.verdict.cause == "edge" and gain > -1e-4:
+            best = other  # rounding had made a floor of the way to that edge
         elif (gain > 1e-4 and other.verdict.cause != "spike") or (
             best.verdict.failed and gain > -1e-6
         ):

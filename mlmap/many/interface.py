@@ -1,6 +1,6 @@
 """`fit_many`: members that are alike are solved together, and the rest one by one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +20,9 @@ from mlmap.objective.team import Team
 from mlmap.priors.terms import depends_on_rows, with_priors
 from mlmap.priors.user import assigned, with_log_prior
 from mlmap.reading import likelihood_of
+from mlmap.solvers.batched import Members
 from mlmap.solvers.progress import Progress
+from mlmap.together import Together
 
 
 def fit_many(
@@ -74,7 +76,7 @@ def fit_many(
     groups, sets = split(data, by, weights)
     if not sets:
         raise ValueError("data holds no data sets.")
-    stack, optima = Stack(layout, len(sets)), np.tile(layout.start, (len(sets), 1))
+    stack = Stack(layout, len(sets))
     quiet, assignment = replace(options, progress=False), assigned(log_prior, layout)
 
     def single(i: int, start: Array | None = None) -> Fit:
@@ -84,7 +86,7 @@ def fit_many(
         )
 
     def member(i: int) -> Fit:
-        fit, expected = batching.quietly(single, i, optima[i]), stack.log_posterior[i]
+        fit, expected = batching.quietly(single, i, together.optima[i]), stack.log_posterior[i]
         stale = ValueError("The data or the function has changed since this batch was fitted.")
         if isinstance(fit, Exception):
             raise stale from fit
@@ -96,23 +98,21 @@ def fit_many(
         likelihood = batching.quietly(likelihood_of, log_likelihood, layout, one.data, None)
         return None if isinstance(likelihood, Exception) else likelihood.program
 
-    def solve_together(places: Array, progress: Progress) -> None:
-        program = traced(max((sets[i] for i in places), key=lambda one: one.length))
-        if program is None:
-            return
-        program.warn_of_broadcasting()
-        problem = Problem(layout, FunctionLikelihood(program), layout.start)
-        problem = with_priors(with_log_prior(problem, log_prior), assignment)
-        if batching.can_batch(problem, options):
-            for chosen, members, rows in stacked(
-                [sets[i] for i in places], program, traced, layout.start
-            ):
-                optima[places[chosen]] = batching.run_batch(
-                    stack, places[chosen], members, problem, options, progress, nobs or rows
-                )
+    def parts() -> Iterator[tuple[Array, Members, Problem, Any]]:
+        """Yield the data sets that can be solved together, with their places and their rows."""
+        for places in [] if depends_on_rows(log_prior, assignment) else alike(sets):
+            similar = [sets[i] for i in places]
+            if (program := traced(max(similar, key=lambda one: one.length))) is None:
+                continue
+            program.warn_of_broadcasting()
+            problem = Problem(layout, FunctionLikelihood(program), layout.start)
+            problem = with_priors(with_log_prior(problem, log_prior), assignment)
+            if batching.can_batch(problem, options):
+                for chosen, members, rows in stacked(similar, program, traced, layout.start):
+                    yield places[chosen], members, problem, rows
 
+    together = Together(stack, lambda: (part[:2] for part in parts()))
     with Progress(progress, total=len(sets)) as bar:
-        if not depends_on_rows(log_prior, assignment):
-            for places in alike(sets):
-                solve_together(places, bar)
-        return batching.completed(Batch(stack, groups, member, []), single, bar)
+        for places, members, problem, rows in parts():
+            together.solve(places, members, problem, options, bar, nobs or rows)
+        return batching.completed(Batch(stack, groups, member, together.robust, []), single, bar)

@@ -91,7 +91,9 @@ def _curve(graph: Graph, x: Any, block: Block, directions: Any) -> Any:
     return jnp.vstack(linearised(lambda x: _slope(graph, x, block), x, directions))
 
 
-def _scores(graph: Graph, x: Any, block: Block, directions: Any) -> Any:
+def row_scores(graph: Graph, x: Any, block: Block, directions: Any) -> Any:
+    """Return the rows' change along each row of `directions`. JAX can trace this."""
+
     def along(direction: Any) -> Any:
         return jax.jvp(lambda x: log_densities(graph, x, block), (x,), (direction,))[1]
 
@@ -132,7 +134,7 @@ class Derivatives:
         """Return derivatives, through any limit at which the value is a number and they are not."""
         if not self.at_limits:
             found = self._call(function, x, block, *args)
-            has_value = function is _scores or math.isfinite(found.flat[self.size])
+            has_value = function is row_scores or math.isfinite(found.flat[self.size])
             if np.isfinite(found).all() or not has_value:
                 return found
         found = self._call(function, x, block._replace(limits=LIMITS), *args)
@@ -162,7 +164,7 @@ class Derivatives:
 
     def scores(self, x: Array, block: Block, directions: Array) -> Array:
         """Return each row's change along each direction."""
-        return np.vstack(self._by_chunks(_scores, x, block, directions))[: directions.shape[1]].T
+        return np.vstack(self._by_chunks(row_scores, x, block, directions))[: directions.shape[1]].T
 
     def kink_sizes(self, x: Array, block: Block) -> Array:
         return self._call(_kink_sizes, x, block)

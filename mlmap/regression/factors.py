@@ -56,6 +56,13 @@ def match_levels(column: Any, levels: list[Any], name: str) -> Array:
     return np.array([known[level] for level in present], np.intp)[codes]
 
 
+def levels_in(groups: Array, count: int, codes: Array, n_levels: int) -> Array:
+    """Return which levels occur in each of `count` groups of rows."""
+    present = np.zeros((count, n_levels), bool)
+    present[groups, codes] = True
+    return present
+
+
 class Factor:
     """An expression's values on some rows. `state` keeps what it learnt from the training rows."""
 
@@ -67,6 +74,7 @@ class Factor:
         value = getattr(value, "__wrapped__", value)
         marked = value if isinstance(value, Marked) else None
         self.contrasts, self.spare = marked and marked.contrasts, None
+        self.is_listed = marked is not None and marked.levels is not None
         if isinstance(value, Mapping) or np.ndim(marked.values if marked else value) == 2:
             fields = (
                 value
@@ -154,6 +162,16 @@ class Factor:
         form = contrasts.get_factor_format(levels)
         labels = [form.format(name=self.name, field=field) for field in matrix.columns]
         return Encoded(labels, list(matrix.to_numpy(float).T[:, self.codes]))
+
+    def owned(self, reduced: bool, groups: Array, count: int) -> Array:
+        """Return which `encoded` columns each group of rows has, when it learns its own levels."""
+        levels = self.state["levels"]
+        if levels is None or self.is_listed:
+            return np.ones((count, len(self.encoded(reduced).labels)), bool)
+        present = levels_in(groups, count, self.codes, len(levels))
+        if reduced and self.contrasts is not None:  # all its columns may then mean something else
+            return np.repeat(present.all(1)[:, None], len(self.encoded(True).labels), 1)
+        return (present & (present.cumsum(1) > 1))[:, 1:] if reduced else present
 
     def _treatment(self, base: int) -> Encoded:
         levels = self.state["levels"]

@@ -1,6 +1,6 @@
 """Many regressions at once: one for each group of rows, or for each column of the response."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,9 @@ from mlmap.inference.problem import Options
 from mlmap.objective.base import Array
 from mlmap.objective.data import require_same_index
 from mlmap.objective.derivatives import Block
+from mlmap.priors import Prior
 from mlmap.priors.terms import depends_on_rows, with_priors
+from mlmap.regression.factors import levels_in
 from mlmap.regression.model import Model
 from mlmap.regression.responses import Responses
 from mlmap.regression.result import RegressionFit
@@ -23,6 +25,7 @@ from mlmap.regression.steps import opened, solved
 from mlmap.regression.table import Table
 from mlmap.solvers.batched import Members
 from mlmap.solvers.progress import Progress
+from mlmap.together import Together
 
 _FEW = 32  # members, below which single fits are too quick to be worth compiling a batch
 
@@ -67,6 +70,7 @@ def regress_many(
     )
     model = members.model(replace(quiet, device="cpu"))
     stack = Stack(model.layout, len(members.labels))
+    together = Together(stack, lambda: members.stacked(model), model.n_shared)
 
     def single(i: int) -> RegressionFit:
         return solved(Model(members.reader.first(members.table(i)), keywords, quiet))
@@ -81,19 +85,24 @@ def regress_many(
         if (by is None or stack.count >= _FEW) and _is_one_model(model):
             problem = with_priors(model.problem, model.assignment(keywords.prior))
             if stack.count >= _FEW and batching.can_batch(problem, options):
-                for places, stacked in members.stacked(model):
-                    nobs = stacked.block.weights.sum(1)
-                    dof = nobs - (model.layout.size - 1) if model.is_least_squares else np.inf
-                    batching.run_batch(
-                        stack, places, stacked, problem, options, progress, nobs, dof
-                    )
+                for places, stacked in members.to_solve(model):
+                    nobs, squares = stacked.block.weights.sum(1), model.is_least_squares
+                    together.solve(places, stacked, problem, options, progress, nobs, squares)
+                    stack.log_posterior[places] -= _unused_prior(keywords.prior, stacked)
             elif isinstance(members, Responses) and options.device in (None, "cpu"):
                 for place, fit in members.in_turn(model, problem):
                     stack.enter(place, fit, keep=False)
                     progress.step()
-        batch = RegressionBatch(stack, members.labels, member, members.dropped.notes())
+        notes = members.dropped.notes()
+        batch = RegressionBatch(stack, members.labels, member, together.robust, notes)
         batch._n_coef = model.n_coef
         return batching.completed(batch, single, progress)
+
+
+def _unused_prior(prior: Any, members: Members) -> Any:
+    """Return the log-prior of the zeros that stand for the coefficients which each member lacks."""
+    counts = np.isnan(members.start).sum(1)
+    return counts * prior.log_prob(0.0) if prior is not None and counts.any() else 0.0
 
 
 def _is_one_model(model: Model) -> bool:
@@ -162,11 +171,42 @@ class _Groups:
         ends = np.cumsum([0, *(len(self.rows[i]) for i in self.valid)])
         ends = ends if table.kept is None else np.searchsorted(table.kept, ends)
         program = model.likelihood.as_function().program
-        for size, chosen in batching.buckets(np.diff(ends)):
+        owned, served = _owned(model, np.diff(ends))
+        for size, chosen in batching.buckets(np.diff(ends) * served):
             rows = [np.arange(ends[k], ends[k + 1]) for k in chosen]
             index, weights = batching.padded_rows(rows, size, model.sample.weights)
             traced = program.part(size)
             if traced is not None:
                 block = Block(traced.constants, program.select(program.arrays, index), weights)
                 start = model.starts_for((y[part], part) for part in rows)
+                start[~owned[chosen][:, model.layout.owners]] = np.nan
                 yield self.valid[chosen], Members(traced.graph, block, program.by_row, start)
+
+    to_solve = stacked
+
+
+def _owned(model: Model, lengths: Array) -> tuple[Array, Array]:
+    """Return which values each run of rows has when fitted alone, and whether `model` serves it.
+
+    It serves a group that lacks a level if leaving out columns is all that this changes.
+    """
+    spec, keywords, count = model.spec, model.keywords, len(lengths)
+    groups, owned = (
+        np.repeat(np.arange(count), lengths),
+        np.ones((count, len(model.layout.names)), bool),
+    )
+    settings = vars(keywords.prior).values() if isinstance(keywords.prior, Prior) else ()
+    by_name = (
+        isinstance(keywords.prior, Mapping) or keywords.fixed.keys() - spec.family.links.keys()
+    )
+    only_drops = not (by_name or any(map(np.ndim, settings)))
+    for name, recipe in spec.recipes.items():
+        columns, by_treatment = recipe.owned(model.sample.table, groups, count)
+        places = spec.places[name] + np.arange(len(model.labels[name]))
+        owned[:, places] = np.tile(columns, model.observation.size(name))
+        only_drops &= by_treatment
+    served = owned.all(1) | only_drops
+    if spec.family.support == "category":
+        y = model.sample.columns["y"].astype(int)
+        served &= levels_in(groups, count, y, len(spec.levels or ())).all(1)
+    return owned, served

@@ -100,6 +100,11 @@ class Model:
         return self.spec.n_curve + sum(map(len, self.labels.values()))
 
     @property
+    def n_shared(self) -> int:
+        """How many of the free values are the family's own, and alike in all rows."""
+        return sum(map(self.observation.size, self.observation.shared))
+
+    @property
     def is_least_squares(self) -> bool:
         """Whether this is a Gaussian model with one estimated sigma, and nothing else."""
         observation = self.observation

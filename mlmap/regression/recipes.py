@@ -71,18 +71,14 @@ class Recipe:
     def build(self, table: Table) -> Built:
         """Return the design of these rows. The first call fixes levels and learnt values."""
         n, training = table.n_rows, not self.states
-        factors = {
-            k: Factor(e, table, self.states.setdefault(k, {})) for k, e in self.expressions.items()
-        }
-        spanning = frozenset(key for key, factor in factors.items() if factor.spans_intercept)
         intercept = () in self.terms and not self.absorbed
         names, terms = [INTERCEPT] * intercept, {INTERCEPT: [0]} if intercept else {}
         dense: list[tuple[Array, int]] = []
         coded: list[tuple[Piece, Array]] = []
-        for term, products in zip(self.terms, codings(self.terms, spanning)):
+        for term, products in zip(self.terms, self._products(table)):
             first, title = len(names), ":".join(text for text, _ in term)
-            for product in filter(None, products):
-                parts = [factors[key].encoded(reduced) for key, reduced in product]
+            for product in products:
+                parts = [factor.encoded(reduced) for factor, reduced in product]
                 _refuse_if_huge(title, parts, len(names), n if training else MAX_COLUMNS)
                 _multiply(parts, len(names), dense, coded)
                 names += [
@@ -106,6 +102,30 @@ class Recipe:
             terms,
             intercept,
         )
+
+    def _products(self, table: Table) -> list[list[list[tuple[Factor, bool]]]]:
+        """Return for each term its products of factors, each with whether it is reduced."""
+        factors = {
+            k: Factor(e, table, self.states.setdefault(k, {})) for k, e in self.expressions.items()
+        }
+        spanning = frozenset(key for key, factor in factors.items() if factor.spans_intercept)
+        return [
+            [[(factors[key], reduced) for key, reduced in product] for product in term if product]
+            for term in codings(self.terms, spanning)
+        ]
+
+    def owned(self, table: Table, groups: Array, count: int) -> tuple[Array, bool]:
+        """Return which coefficients each group of rows has alone, and if they mean the same."""
+        products = list(itertools.chain(*self._products(table)))
+        parts = [np.ones((count, int(() in self.terms and not self.absorbed)), bool)]
+        for product in products:
+            owned = np.ones((count, 1), bool)
+            for factor, reduced in product:
+                own = factor.owned(reduced, groups, count)
+                owned = (own[:, :, None] & owned[:, None]).reshape(count, -1)
+            parts.append(owned)
+        plain = all(factor.contrasts is None for product in products for factor, _ in product)
+        return np.hstack([*parts, np.ones((count, self.width or 0), bool)]), plain
 
     def _matrix(self, table: Table) -> Piece:
         matrix = table.columns[MATRIX]

@@ -98,17 +98,14 @@ class Responses:
 
     def stacked(self, model: Model) -> Iterator[tuple[Array, Members]]:
         places, Y = self._usable(model)
-        if not len(Y):
-            return
-        rows, places, Y, start = _shortened(model, places, Y) or _Shared(
-            model.likelihood, places, Y, model.starts_for((y, slice(None)) for y in Y)
-        )
-        program = rows.as_function().program
-        place = len(program.arrays) - len(model.sample.columns)  # the response is the first column
-        arrays = [Y if k == place else array for k, array in enumerate(program.arrays)]
-        weights = np.broadcast_to(1.0 if rows.weights is None else rows.weights, Y.shape)
-        block, own = Block(program.whole.constants, arrays, weights), [a is Y for a in arrays]
-        yield places, Members(program.whole.graph, block, own, start)
+        if len(Y):
+            yield _as_they_are(model, places, Y).stacked()
+
+    def to_solve(self, model: Model) -> Iterator[tuple[Array, Members]]:
+        """Yield the same as `stacked`, but on condensed rows where there are such."""
+        places, Y = self._usable(model)
+        if len(Y):
+            yield (_shortened(model, places, Y) or _as_they_are(model, places, Y)).stacked()
 
     def in_turn(self, model: Model, problem: Problem) -> Iterator[tuple[int, Fit]]:
         """Yield the members that converge one by one on condensed rows, where there are such."""
@@ -136,6 +133,18 @@ class _Shared(NamedTuple):
     places: Array
     Y: Array
     start: Array
+
+    def stacked(self) -> tuple[Array, Members]:
+        rows, Y, program = self.rows, self.Y, self.rows.as_function().program
+        place = len(program.arrays) - len(rows.columns)  # the response is the first column
+        arrays = [Y if k == place else array for k, array in enumerate(program.arrays)]
+        weights = np.broadcast_to(1.0 if rows.weights is None else rows.weights, Y.shape)
+        block, own = Block(program.whole.constants, arrays, weights), [a is Y for a in arrays]
+        return self.places, Members(program.whole.graph, block, own, self.start)
+
+
+def _as_they_are(model: Model, places: Array, Y: Array) -> _Shared:
+    return _Shared(model.likelihood, places, Y, model.starts_for((y, slice(None)) for y in Y))
 
 
 def _shares_products(model: Model) -> bool:

@@ -38,8 +38,7 @@ class SolvedRegression(Solved):
 
     @property
     def n_coefficients(self) -> int:
-        shared = self.spec.observation.kernel(Observation.log_density).n_shared
-        return self.n_identified - shared
+        return self.n_identified - self.model.n_shared
 
     @property
     def dof(self) -> float:

@@ -32,12 +32,26 @@ class Members(NamedTuple):
     graph: Graph
     block: Block
     stacked: Sequence[bool]
-    start: Array
+    start: Array  # NaN for a coordinate that a member lacks, which is then 0 in its model
 
     @property
     def axes(self) -> Any:
         """The block's axes of members, for ``vmap``."""
         return Block(None, [0 if stacked else None for stacked in self.stacked], 0)
+
+    @property
+    def n_seats(self) -> int:
+        """How many go into one call on the host."""
+        most = min(_CHUNK_ROWS // self.block.weights.shape[1], 2 * len(self.start) - 1)
+        return 2 ** int(np.log2(np.clip(most, 1, 256)))
+
+    def block_of(self, chosen: Any, put: Callable[[Any, bool], Any]) -> Block:
+        """Return the block of some members. `put` gets each array, and whether it is stacked."""
+        pairs = zip(self.block.arrays, self.stacked)
+        arrays = [
+            a if a is None else put(rows_of(a, chosen if own else ...), own) for a, own in pairs
+        ]
+        return Block(self.block.constants, arrays, put(self.block.weights[chosen], True))
 
 
 def solve_many(
@@ -52,7 +66,7 @@ def solve_many(
         state = _searched(members, priors, placement, Progress(False), LIMITS)
     slopes = np.einsum("bi,bij->bj", state.gradient, state.root)
     x = state.x - np.einsum("bij,bj->bi", state.root, slopes)
-    return x, state.value - (slopes**2).sum(1) / 2, state.root, state.phase == CLEAR
+    return x * state.owned, state.value - (slopes**2).sum(1) / 2, state.root, state.phase == CLEAR
 
 
 def _searched(
@@ -67,7 +81,7 @@ def _searched(
 
     def one(line: Any, block: Block, others: Any) -> Any:
         blocks = [block._replace(limits=limits), *others]
-        return expanded(graphs, State.of(line, size).trial, blocks)
+        return expanded(graphs, State.of(line, size), blocks)
 
     key = (*(graph.key for graph in graphs), tuple(members.stacked), limits, expanded)
     evaluate = compiled(key, jax.vmap(one, (0, members.axes, None)))
@@ -111,12 +125,6 @@ def _with_pilots(search: Callable[..., State], members: Members, progress: Progr
     return state
 
 
-def _block_of(members: Members, chosen: Any, put: Callable[[Any, bool], Any]) -> Block:
-    pairs = zip(members.block.arrays, members.stacked)
-    arrays = [a if a is None else put(rows_of(a, chosen if own else ...), own) for a, own in pairs]
-    return Block(members.block.constants, arrays, put(members.block.weights[chosen], True))
-
-
 def _on_host(
     run: Callable[..., Array], members: Members, places: Array, table: Array, progress: Progress
 ) -> State:
@@ -124,9 +132,7 @@ def _on_host(
 
     One that has finished gives its seat to the next, so each one's rows are copied only once.
     """
-    whole = members.block
-    most = min(_CHUNK_ROWS // whole.weights.shape[1], 2 * len(members.start) - 1)
-    n_seats = 2 ** int(np.log2(np.clip(most, 1, 256)))
+    whole, n_seats = members.block, members.n_seats
     waiting, lock = iter(range(len(table))), threading.Lock()
 
     def called(count: int) -> list[int]:
@@ -137,7 +143,7 @@ def _on_host(
         if not (first := called(n_seats)):
             return
         seated, steps = np.resize(first, n_seats), np.zeros(n_seats, int)
-        block = _block_of(members, places[seated], lambda array, _: aligned_copy(array))
+        block = members.block_of(places[seated], lambda array, _: aligned_copy(array))
         taken = np.arange(len(first))
         own = [*compress(zip(block.arrays, whole.arrays), members.stacked)]
         own = [pair for pair in (*own, (block.weights, whole.weights)) if pair[0] is not None]
@@ -169,7 +175,7 @@ def _on_device(
     count = len(members.start)
     padded = placement.rounded(count)
     chosen = slice(None) if padded == count else np.resize(np.arange(count), padded)
-    block = _block_of(members, chosen, placement.put)
+    block = members.block_of(chosen, placement.put)
     table = placement.put(initial(members.start[chosen]), True)
     for _ in range(_MAX_STEPS):
         table = run(table, block)

@@ -17,7 +17,7 @@ from mlmap.objective.graph import Graph
 from mlmap.solvers.local import EPS, agrees, can_probe, filled, signs
 from mlmap.solvers.trust_region import LEAP, descent, first_radius, resized
 
-_CLOSE, _CRAWL, _PROBE, _CONDITION = 1e-13, 1e-6, 1e-3, 1e-7
+_CLOSE, _CRAWL, _PROBE, _CONDITION = 1e-13, 1e-6, 1e-3, 1e-9
 _NEARING = (0.01, 100.0)  # squared decrements, between a far start and the last steps
 _SEARCHING, _PROBING, CLEAR, _DOUBTFUL = range(4)
 
@@ -35,6 +35,7 @@ class State(NamedTuple):
     root: Any  # of the covariance at x
     witness: Any  # a point nearby, which shows whether the quadratic model holds
     its_gradient: Any
+    owned: Any  # 0 for a coordinate that this member lacks
     phase: Any
 
     @classmethod
@@ -47,19 +48,21 @@ class State(NamedTuple):
         return cls(*parts)
 
 
-_RANKS = State(1, 0, 1, 2, 1, 0, 1, 2, 1, 1, 0)
+_RANKS = State(1, 0, 1, 2, 1, 0, 1, 2, 1, 1, 1, 0)
 
 
-def expanded(graphs: Sequence[Graph], x: Any, blocks: Sequence[Block]) -> Any:
-    """Return a member's Hessian with its gradient under it, and the value in the last column."""
+def expanded(graphs: Sequence[Graph], state: State, blocks: Sequence[Block]) -> Any:
+    """Return the Hessian at the trial, its gradient under it, and the value in the last column."""
 
     def objective(x: Any) -> Any:
-        return sum(local_loss(g, x, block, special.BATCH_RULES) for g, block in zip(graphs, blocks))
+        own, rules = x * state.owned, special.BATCH_RULES
+        spare = (x - own) @ (x - own) / 2  # a bowl keeps the other coordinates out of the way
+        return spare + sum(local_loss(g, own, block, rules) for g, block in zip(graphs, blocks))
 
     def slope(x: Any) -> Any:
         return jnp.append(*jax.value_and_grad(objective)(x)[::-1])
 
-    return jnp.vstack(linearised(slope, x, jnp.eye(len(x)))[::-1])
+    return jnp.vstack(linearised(slope, state.trial, jnp.eye(len(state.x)))[::-1])
 
 
 def advanced(line: Any, found: Any) -> Any:
@@ -125,7 +128,18 @@ def advanced(line: Any, found: Any) -> Any:
         _SEARCHING,
     )
     new = State(
-        x, value, gradient, hessian, peak, radius, trial, root, witness, its_gradient, phase
+        x,
+        value,
+        gradient,
+        hessian,
+        peak,
+        radius,
+        trial,
+        root,
+        witness,
+        its_gradient,
+        state.owned,
+        phase,
     )
     return jnp.where(state.phase < CLEAR, jnp.concatenate([a.ravel() for a in new]), line)
 
@@ -135,6 +149,7 @@ def initial(start: Array, radius: float = 0.0) -> Array:
     count, size = start.shape
     table = np.zeros((count, sum(size**rank for rank in _RANKS)))
     state = State.of(table, size)
-    state.x[:] = state.trial[:] = state.witness[:] = start
+    state.x[:] = state.trial[:] = state.witness[:] = np.nan_to_num(start)
+    state.owned[:] = ~np.isnan(start)
     state.value[:], state.radius[:] = np.inf, radius
     return table
