@@ -7,7 +7,7 @@ import statsmodels.api as sm
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
-from scipy import sparse
+from scipy import sparse, stats
 
 import mlmap
 from mlmap import FitWarning
@@ -59,10 +59,20 @@ def test_condensed_rows_give_ridge(form, random):
     assert_allclose(fit.coef, np.linalg.solve(X.T @ X + 4e4 * np.eye(4), X.T @ y), rtol=1e-10)
 
 
-def test_error_bars_are_not_condensed(rows, random):
-    (X, y), bars = rows, random.uniform(1, 3, N)
-    fit = mlmap.regress(X, y, fixed={"sigma": bars})
-    assert_allclose(fit.coef, sm.WLS(y, sm.add_constant(X), bars**-2).fit().params, rtol=1e-6)
+@pytest.mark.parametrize("spread", [0.3, 4.0])
+def test_condensed_rows_of_unequal_variance_give_weighted_least_squares(rows, spread, random):
+    (X, y), precisions, counts = rows, random.lognormal(3, spread, N), random.integers(1, 3, N)
+    design = sm.add_constant(X - X.mean(0)).repeat(counts, 0)
+    peer = sm.WLS(y.repeat(counts), design, precisions.repeat(counts)).fit(method="qr")
+    fit = mlmap.regress(X, y, var_weights=precisions, weights=counts)
+    both = mlmap.regress(X, np.c_[y, -y], var_weights=precisions, weights=counts)
+    assert_allclose(fit.stderr()["coef"][1:], peer.bse[1:], rtol=1e-7)
+    assert_allclose([fit.log_likelihood, *both.log_likelihood], peer.llf, rtol=1e-10)
+    bars = mlmap.regress(X, y, fixed={"sigma": precisions**-0.5}, weights=counts)
+    exact = stats.norm.logpdf(peer.resid, 0, precisions.repeat(counts) ** -0.5).sum()
+    assert_allclose(bars.log_likelihood, exact, rtol=1e-10)
+    assert is_condensed(fit) and is_condensed(bars)
+    assert_allclose([fit.coef[1:], bars.coef[1:]], [peer.params[1:]] * 2, rtol=1e-7)
 
 
 def test_condensed_rows_keep_their_verdict(rows):

@@ -1,9 +1,10 @@
-"""Rows whose density sees only the square of a residual, condensed without loss to a few.
+"""Rows whose density sees only a weighted square of a residual, condensed without loss to a few.
 
 Any rows with the same cross-products and the same total weight then have the same likelihood.
 """
 
 import operator
+from collections.abc import Sequence
 from functools import cached_property, partial
 
 import numpy as np
@@ -26,13 +27,28 @@ _CACHED = 2**16  # cells
 class Condensed(LinearLikelihood):
     """`rows`, of one predictor, read once for every value and derivative of their sum.
 
-    The density must be linear in the squared difference of its first column and its predictor, and
-    any other column constant. Residuals are taken at `near`, so that a good fit costs no digits.
+    The density must be normal in the difference of its first column and its predictor, with a
+    precision that goes as the other columns to these `powers`. Residuals are taken at `near`, so
+    that a good fit costs no digits.
     """
 
-    def __init__(self, rows: LinearLikelihood, near: Array) -> None:
+    def __init__(self, rows: LinearLikelihood, near: Array, powers: Sequence[float]) -> None:
         super().__init__(rows.density, rows.predictors, rows.columns, rows.weights)
-        self.rows, self.near = rows, near
+        self.rows, self.near, self.powers = rows, near, powers
+
+    @cached_property
+    def _evened(self) -> tuple[LinearLikelihood, list[float]]:
+        """The rows with unequal precisions moved into their weights, and what stays in the columns.
+
+        That is each one's geometric mean, which keeps the sum of the normalising constants.
+        """
+        rows, typical = self.rows, [column[0] for column in self.columns[1:]]
+        for k, (column, power) in enumerate(zip(self.columns[1:], self.powers)):
+            if np.ptp(column):
+                typical[k] = np.exp(np.average(np.log(column), weights=self.weights))
+                precision = (column / typical[k]) ** power
+                rows = rows.reweighted(precision * (1.0 if rows.weights is None else rows.weights))
+        return rows, typical
 
     @cached_property
     @serial_blas()  # for the same rounding each time, or the rows would seem to have changed
@@ -41,7 +57,7 @@ class Condensed(LinearLikelihood):
 
         It is None where that is dear, and for an exact fit, whose residuals are only rounding.
         """
-        near, blocks, offset = self.near, self.rows.blocks, self.predictors[0].offset
+        near, blocks, offset = self.near, self._evened[0].blocks, self.predictors[0].offset
         shift = 0.0 if offset is None else (offset**2).mean() * (self.total_weight or 0.0)
         for _ in range(2):
             products = fold_blocks(partial(_products, near), blocks, operator.add)
@@ -83,7 +99,7 @@ class Condensed(LinearLikelihood):
         return LinearLikelihood(
             self.density,
             [Predictor(Design([Dense(matrix)], len(y)))],
-            [y / np.sqrt(weights), *(np.full(len(y), c[0]) for c in self.columns[1:])],
+            [y / np.sqrt(weights), *(np.full(len(y), value) for value in self._evened[1])],
             weights,
         )
 
@@ -109,7 +125,7 @@ class Condensed(LinearLikelihood):
         if (plain := self._plain) is None:
             return None
         triangle = plain[1][:-1, :-1]
-        (design, _, offset), weights = self.predictors[0], self.weights
+        (design, _, offset), weights = self.predictors[0], self._evened[0].weights
         blocks = [(b.predictors[0].design, at) for b, at in zip(self.blocks, self._slices)]
 
         def moments(coefficients: Array, members: slice, block: tuple[Design, slice]) -> Array:
@@ -168,13 +184,13 @@ class Condensed(LinearLikelihood):
         return self.rows.blocks
 
     def take(self, rows: Rows) -> Condensed:
-        return Condensed(self.rows.take(rows), self.near)
+        return Condensed(self.rows.take(rows), self.near, self.powers)
 
     def reread(self) -> Condensed:
-        return Condensed(self.rows, self.near)
+        return Condensed(self.rows, self.near, self.powers)
 
     def reweighted(self, weights: Array) -> Condensed:
-        return Condensed(self.rows.reweighted(weights), self.near)
+        return Condensed(self.rows.reweighted(weights), self.near, self.powers)
 
 
 def _parts(block: LinearLikelihood) -> tuple[Design, Array, Array]:

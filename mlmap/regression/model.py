@@ -318,10 +318,12 @@ class Model:
         name, linear = self.spec.family.first, cast(LinearLikelihood, self._likelihood())
         if devices.chosen(self.options.device, linear.arrays) is not None:
             return None
-        level = linear.columns[0].mean()
-        return condensed(
-            linear, self._level_start(name, level) if self.built[name].intercept else None
+        level = (
+            self._level_start(name, linear.columns[0].mean())
+            if self.built[name].intercept
+            else None
         )
+        return condensed(linear, self.sample, level)
 
     def _problem(self) -> Problem:
         linear: Any = self._condensed or self._likelihood()

@@ -153,7 +153,11 @@ def _shares_products(model: Model) -> bool:
 
 def _shortened(model: Model, places: Array, Y: Array) -> _Shared | None:
     """Return the responses on condensed rows, if there are such, less any exact fit."""
-    whole = condensed(model.likelihood, None) if len(Y) and _shares_products(model) else None
+    whole = (
+        condensed(model.likelihood, model.sample, None)
+        if len(Y) and _shares_products(model)
+        else None
+    )
     if whole is None or (found := whole.responses(Y)) is None:
         return None
     noisy = ~starts.is_exact(found[2], Y)
