@@ -131,10 +131,12 @@ def test_no_row_may_be_left_to_predict():
     assert fit.predict([[np.nan, 1]], "confidence").isna().all(axis=None)
 
 
-def test_a_ridge_may_join_levels_that_run_opposite_ways(random):
+@pytest.mark.parametrize("term", ["z", "C(z)", "I(z + 1)"])
+def test_a_ridge_may_join_levels_that_run_opposite_ways(term, random):
     g = np.repeat(np.arange(5), 30)
     data = {"g": g, "z": 1.0 * (g >= 3), "y": np.where(g < 3, random.random(150) < 0.5, g == 3)}
-    plain, fit = (mlmap.regress(f"y ~ C(g){more}", data, "bernoulli") for more in ("", " + z"))
-    assert fit.flagged == ["C(g)[T.3]", "C(g)[T.4]", "z"]
+    plain, fit = (mlmap.regress(f"y ~ C(g) + {more}", data, "bernoulli") for more in ("1", term))
+    shifted = int(term == "I(z + 1)")  # which takes the intercept along
+    assert fit.flagged == ["Intercept"] * shifted + ["C(g)[T.3]", "C(g)[T.4]", fit.names[-1]]
     assert_allclose(fit.aic, plain.aic)
-    assert_allclose(fit.table()[:3], plain.table()[:3], rtol=1e-6, atol=1e-9)
+    assert_allclose(fit.table()[shifted:3], plain.table()[shifted:3], rtol=1e-6, atol=1e-9)

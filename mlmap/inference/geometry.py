@@ -127,7 +127,7 @@ def split(
     regular[failing(whitened, None, np.flatnonzero(regular))] = False
     # Between levels that run opposite ways, a ridge through both looks like a shallow bowl.
     faint = (abs(values) >= DEAD) & (~regular | (values < WEAK))
-    through = _null_through(axes[current[axes] > 0], objective, point, directions[:, faint])
+    within, through = _null_with(axes[current[axes] > 0], objective, point, directions[:, faint])
     regular &= ~faint | (not through.size)
 
     journey, weak = point.x - origin, directions[:, ~regular]
@@ -136,18 +136,29 @@ def split(
     reach = np.where(current > 0, 1 / scale, EPS**-0.5 / filled(peak, point.x))
     loose = np.hstack([unit_columns(size, axes) * reach[:, None], basis[:, ~regular]])
     null = loose[:, np.concatenate([peak[axes] == 0, abs(values[~regular]) < DEAD])]
-    return Split(whitened[:, regular], loose, np.hstack([null, through]), axes, travel)
+    return Split(whitened[:, regular], loose, np.hstack([null, within, through]), axes, travel)
 
 
-def _null_through(gone: Array, objective: Objective, point: Point, faint: Array) -> Array:
-    """Return the `faint` directions that are flat once the coordinates that are `gone` follow."""
-    root = whiten(point.hessian[np.ix_(gone, gone)]) if len(gone) and faint.size else None
-    if root is None:
-        return faint[:, :0]
-    whole = faint - placed(root @ (root.T @ (point.hessian[gone] @ faint)), gone, len(faint))
+def _null_with(
+    gone: Array, objective: Objective, point: Point, faint: Array
+) -> tuple[Array, Array]:
+    """Return the ridges that need coordinates which are `gone`.
+
+    Some lie within those, and some are `faint` directions that are flat once those follow.
+    """
+    size, within = len(point.x), faint[:, :0]
+    if (root := whiten(point.hessian[np.ix_(gone, gone)])) is None:
+        values, directions = spectrum(
+            objective, point, filled(scales(point.hessian), point.x), gone
+        )
+        root = directions[gone][:, values > DEAD] / np.sqrt(values[values > DEAD])
+        within = directions[:, abs(values) < DEAD] / EPS**0.5
+    if not (len(gone) and faint.size):
+        return within, faint[:, :0]
+    whole = faint - placed(root @ (root.T @ (point.hessian[gone] @ faint)), gone, size)
     block = np.nan_to_num(whole.T @ objective.curvature(point.x).times(whole), nan=1.0)
     values, rotation = np.linalg.eigh(block)
-    return whole @ rotation[:, abs(values) < DEAD] / EPS**0.5
+    return within, whole @ rotation[:, abs(values) < DEAD] / EPS**0.5
 
 
 def _run_away(objective: Objective, point: Point, peak: Array, unit: float, noise: Array) -> Array:

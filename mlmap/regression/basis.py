@@ -73,7 +73,7 @@ def conditioned(
     (design, offset), owners = _without_held(built, origin, free), built.order[free]
     raw, shift = design, np.zeros(design.width)
     if centre := centre and built.intercept and 0 not in held:
-        pieces = [_centred(piece) if isinstance(piece, Dense) else piece for piece in design.pieces]
+        pieces = [_centred(p, rotate) if isinstance(p, Dense) else p for p in design.pieces]
         for piece, part in zip(pieces, design.parts):
             shift[part] = getattr(piece, "shift", 0.0)
         design = Design(pieces, design.n_rows)
@@ -110,11 +110,13 @@ def _is_compact(design: Design) -> bool:
     )
 
 
-def _centred(piece: Dense) -> Dense:
+def _centred(piece: Dense, may_run_away: bool) -> Dense:
     count = min(max(2**15 // piece.width, 32), 128)  # each cell may be a read from memory
     sample = np.asarray(rows_of(piece.source, slice(0, None, piece.n_rows // count + 1)), float)
     deviations = sample - sample[0]  # exactly zero for a constant column
     shift = sample[0] + deviations.mean(0)
+    if may_run_away:  # a rare flag keeps its zeros, so that its coefficient can do so alone
+        shift *= 2 * np.count_nonzero(sample, 0) > len(sample)
     return Dense(piece.source, shift, bool((abs(shift) > _FAR * abs(deviations).max(0)).any()))
 
 
