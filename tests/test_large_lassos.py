@@ -54,6 +54,17 @@ def test_a_glimpse_that_misleads_changes_nothing(form, random):
     assert_optimal(fit, X, y, 100, weights)
 
 
+def test_a_long_multinomial_lasso_meets_its_optimality_conditions(random):
+    X = random.normal(size=(30_000, 16))
+    y = (X[:, :4] / 2 + random.gumbel(size=(len(X), 4))).argmax(1)
+    fit = mlmap.regress(X, y, "multinomial", prior=Laplace(scale=0.005))
+    coef = fit.coef.to_numpy().reshape(3, -1)[:, 1:]
+    pull = (np.eye(4)[y] - fit.predict().to_numpy()).T[1:] @ X / 200
+    assert 0 < np.count_nonzero(coef) < coef.size / 2
+    assert_allclose(pull[coef != 0], np.sign(coef[coef != 0]), atol=1e-6)
+    assert (abs(pull) <= 1 + 1e-6).all()
+
+
 def test_errors_that_waited_come_from_the_exact_hessian(random):
     X, y = wide(random, 20_000)
     fit = mlmap.regress(X, y, "bernoulli", prior=Laplace(scale=0.04))

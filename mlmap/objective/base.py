@@ -111,6 +111,11 @@ class Objective(ABC):
         return False
 
     @property
+    def hessian_cost(self) -> float:
+        """Roughly how many gradients take as long as a Hessian."""
+        return self.size
+
+    @property
     def bound_by_rows(self) -> bool:
         """Whether reading the rows outweighs both forming the whole Hessian and factoring it."""
         return False
@@ -277,6 +282,11 @@ class Sum(Objective):
         return any(term.costly_curvature for term in self.terms)
 
     @property
+    def hessian_cost(self) -> float:
+        costly = (term.hessian_cost for term in self.terms[1:] if term.costly_curvature)
+        return max([self.terms[0].hessian_cost, *costly])
+
+    @property
     def bound_by_rows(self) -> bool:
         return self.terms[0].bound_by_rows
 
@@ -312,6 +322,14 @@ class Held(Objective):
         return Curvature(
             times, lambda: whole.diagonal()[self.free], lambda index: whole.block(self.free[index])
         )
+
+    def sketch(self, x: Array, depth: int) -> Array | None:
+        whole = self.whole.sketch(self.embed(x), depth) if self.whole.size < 6 * self.size else None
+        return None if whole is None else whole[np.ix_(self.free, self.free)]
+
+    @property
+    def costly_curvature(self) -> bool:
+        return self.size > 8 and self.whole.costly_curvature
 
 
 def is_even(weights: Array) -> bool:

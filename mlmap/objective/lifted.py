@@ -104,6 +104,10 @@ class Lifted(FunctionLikelihood):
         return self if near is self._linear else _Behind(self.head, near, self.size)
 
     @property
+    def hessian_cost(self) -> float:
+        return self._linear.hessian_cost
+
+    @property
     def _counted(self) -> slice | Array:
         """The rows with any weight. The others may hold NaN."""
         weights = self.weights

@@ -313,9 +313,16 @@ class LinearLikelihood(Likelihood):
         )
 
     @property
+    def _n_dense(self) -> int:
+        return sum(count * design.dense_width for design, count, _ in self.predictors)
+
+    @property
     def costly_curvature(self) -> bool:
-        dense = sum(count * design.dense_width for design, count, _ in self.predictors)
-        return dense > 30 and dense * self.n_rows > 2**19
+        return self._n_dense > 30 and self._n_dense * self.n_rows > 2**19
+
+    @property
+    def hessian_cost(self) -> float:
+        return 1 + self._n_dense / 30
 
     @property
     def bound_by_rows(self) -> bool:

@@ -14,6 +14,7 @@ from mlmap.solvers.trust_region import CLOSE, EXACT, trust_region
 WIDE = 600  # past this many parameters, Newton steps are matrix-free
 # Every so many rows make the subsample. Primes, so as not to fall in step with periodic data.
 _STRIDES, _DEEPER = (11, 5), (41, 23, 11, 5)
+_AFTER_HESSIAN = 5  # steps, that a search takes from a new and exact seed
 
 
 class NotFinite(Exception):
@@ -63,10 +64,14 @@ def minimise(
     if whitener is None:
         point = approach(objective, point, unit, progress, manner, CLOSE / 100)
         whitener = whiten(point.hessian)
-    for _ in range(2):  # each Hessian serves for many steps
+    # With rows enough for a subsample, one probe may confirm a seed in place of another Hessian.
+    for probing in (x is not start, False):  # each Hessian serves for many steps
         if whitener is None or np.sum((point.gradient @ whitener) ** 2) < CLOSE * unit:
             break
-        last, minimum = quasi_newton(objective, point, whitener, CLOSE * unit / 100, progress, 50)
+        enough = _nearly_exact(point) if probing else CLOSE * unit / 100
+        last, minimum = quasi_newton(objective, point, whitener, enough, progress, 50)
+        if probing and minimum and is_quadratic(objective, last, whitener, [1e-2]):
+            return Solution(minimum, peak, last), unit
         point = objective.expand((minimum or last).x)
         whitener = whiten(point.hessian) if point.finite else None
     solution = trust_region(objective, point, unit, progress, manner, CLOSE)
@@ -95,18 +100,17 @@ def _by_subsample(
     if seed is None or blur(seed) > 1:  # as when it has fallen down a spike
         return x, None
     whitener = whiten(seed.hessian)
-    if whitener is not None and not (thinning > 1 or is_quadratic(sample, seed, whitener, [1.0])):
-        whitener = None
-    if whitener is None and manner is not Manner.BOLD:
+    sound = whitener is not None and (thinning > 1 or is_quadratic(sample, seed, whitener, [1.0]))
+    if not sound and manner is not Manner.BOLD:
         return x, None
     point = objective.slope(seed.x)
     # A row that the subsample never saw may lie far out on an exponential.
     surprising = point.value - seed.value > abs(seed.value)
     if not point.finite or (surprising and point.value > objective.slope(x).value):
         return x, None
-    if whitener is None:
-        return seed.x, None
     exact_seed = thinning == 1 and not objective.costly_curvature
+    if whitener is None or (exact_seed and not sound):
+        return seed.x, None
     if exact_seed:
         # The exact Hessian costs little more than a pass, and is the better seed: the more so
         # after one step, which is all that the subsample's own is good for.
@@ -118,12 +122,11 @@ def _by_subsample(
             return x, None
         if (whitener := whiten(point.hessian)) is None:
             return point.x, None
-    # On all rows, stop with each estimate within about 1e-5 standard errors of its optimum.
-    exact = np.clip(1e-17 * objective.size**2 * abs(point.value), EXACT, 1e-7)
-    enough = exact if thinning == 1 else _sampling_noise(objective, thinning)
+    enough = _nearly_exact(point) if thinning == 1 else _sampling_noise(objective, thinning)
     patience = 10 if exact_seed else 25
-    witness, minimum = quasi_newton(objective, point, whitener, enough, progress, patience)
-    if minimum is None:
+    worth = objective.hessian_cost + _AFTER_HESSIAN
+    witness, minimum = quasi_newton(objective, point, whitener, enough, progress, patience, worth)
+    if minimum is None or not sound:
         return witness.x, None
     return minimum.x, Solution(minimum, scales(seed.hessian), witness)
 
@@ -146,6 +149,11 @@ def _rough_fit(sample: Objective, x: Array, manner: Manner, thinning: float) -> 
             point = approach(sample, point, unit, quiet, manner, enough)
         enough *= 10  # each step costs a Hessian, and within the noise itself it buys nothing
     return trust_region(sample, point, unit, quiet, manner, enough).point
+
+
+def _nearly_exact(point: Point) -> float:
+    """Return a squared decrement that leaves each estimate within about 1e-5 standard errors."""
+    return float(np.clip(1e-17 * len(point.x) ** 2 * abs(point.value), EXACT, 1e-7))
 
 
 def _sampling_noise(sample: Objective, thinning: float) -> float:
