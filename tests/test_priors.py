@@ -178,6 +178,12 @@ def test_evidence_picks_the_scale_of_the_exact_marginal_likelihood(random):
     assert_allclose(fit.coef, np.linalg.solve(X.T @ X + np.eye(6) / best.x**2, X.T @ y), rtol=1e-5)
 
 
+def test_evidence_that_never_stops_rising_is_refused():
+    x = np.array([-2.0, -1, 1, 2])
+    with pytest.raises(ValueError, match="separate the outcomes"):
+        mlmap.regress(x, x > 0, "bernoulli", prior=Normal(scale="evidence"))
+
+
 @pytest.mark.parametrize("size", [6.0, 12.0])
 def test_evidence_picks_the_higher_of_two_peaks(size):
     # Each row informs one coefficient. The last is large, and a scale that suits it costs the rest.

@@ -16,6 +16,7 @@ from mlmap.priors.terms import Assignment, with_priors
 from mlmap.solvers.progress import Progress
 
 _SPACING, _LONGEST = 2.0, 100  # of the grid of log-scales
+_SLIGHT = 1e-6  # nats
 
 
 def at_scale(assignment: Assignment, scale: float) -> Assignment:
@@ -31,8 +32,12 @@ def best_scale(problem: Problem, assignment: Assignment, show: bool | None) -> f
     grid = _grid(problem, assignment)
     with Progress(show, "evidence") as progress, serial_blas(), np.errstate(invalid="ignore"):
         loss = _minus_evidence(problem, assignment, progress)
-        while (lowest := min(grid, key=loss)) == grid[-1] and len(grid) < _LONGEST:
+        usual = len(grid)
+        while min(grid, key=loss) == grid[-1] and len(grid) < _LONGEST:
             grid.append(grid[-1] + _SPACING)
+        if len(grid) > usual and loss(grid[-1]) == np.inf:
+            grid = _before_last_rise(grid[:-1], loss)
+        lowest = min(grid, key=loss)
         # Columns of very different sizes can make several peaks.
         peaks = [
             minimize_scalar(loss, (low, middle, high), tol=1e-6 / (1 + abs(middle))).x
@@ -50,6 +55,17 @@ def best_scale(problem: Problem, assignment: Assignment, show: bool | None) -> f
             "The evidence is greatest at a prior scale of zero: it favours leaving these terms out."
         )
     return float(np.exp(best))
+
+
+def _before_last_rise(grid: list[float], loss: Callable[[float], float]) -> list[float]:
+    """Return the grid without the end at which the evidence only rises, until no fit is left."""
+    falls = [k for k in range(1, len(grid)) if loss(grid[k]) > loss(grid[k - 1]) + _SLIGHT]
+    if not falls:
+        raise ValueError(
+            'Normal(scale="evidence") has no best scale: the evidence keeps rising with it, as it '
+            "does when the predictors separate the outcomes perfectly. Give the scale as a number."
+        )
+    return grid[: falls[-1] + 1]
 
 
 def _grid(problem: Problem, assignment: Assignment) -> list[float]:
