@@ -120,3 +120,13 @@ def test_hand_written_group_effects_get_the_robust_errors_of_a_formula(panel, ef
     assert isinstance(fit._solved.problem.likelihood, Lifted)
     for kind in ({"kind": "HC0"}, {"cluster": "firm"}):
         assert_allclose(fit.stderr(**kind)["slope"], same.stderr(**kind)["coef"][-1], rtol=1e-6)
+
+
+def test_clusters_too_many_to_hold_at_once_are_summed_in_shares(panel, random):
+    panel["pair"] = random.permutation(len(panel)) // 2
+    panel["g"] = random.integers(80, size=len(panel))
+    fit = mlmap.regress("y ~ C(g) + x", panel, "poisson")
+    X = np.c_[np.ones(len(panel)), np.eye(80)[panel.g, 1:], panel.x]
+    scores = pd.DataFrame(X * (panel.y - fit.predict()).to_numpy()[:, None])
+    moves = scores.groupby(panel.pair).sum().to_numpy() @ fit.cov().to_numpy()
+    assert_allclose(fit.cov(cluster="pair"), moves.T @ moves * 35_000 / 34_999, atol=1e-12)

@@ -46,17 +46,23 @@ def by_member(members: Members, x: Array, bases: Array) -> tuple[Array, Array]:
     return np.concatenate(spreads), np.concatenate(values)
 
 
-def by_cluster(parts: Iterable[Any], cluster: Any, x: Array, basis: Array, team: Team) -> Array:
-    """Return each cluster's summed score, one a row. A cluster may span several parts."""
+def by_cluster(
+    parts: Iterable[Any], cluster: Any, x: Array, basis: Array, team: Team, is_whole: bool
+) -> tuple[Array, int]:
+    """Return the sum of the outer products of the clusters' summed scores, and their number.
+
+    Unless one part `is_whole`, a cluster may span several.
+    """
     labels, sums = np.zeros(0, object), np.zeros((0, basis.shape[1]))
     for part in parts:
-        codes, ids = cluster_codes(part.column(cluster, "cluster"), part.likelihood.weights)
-        local = part.likelihood.score_sums(x, basis, codes)
-        labels, sums = _merged([labels, ids], [sums, local])
+        likelihood = part.likelihood
+        codes, ids = cluster_codes(part.column(cluster, "cluster"), likelihood.weights)
+        if is_whole:
+            return likelihood.sum_products(x, basis, codes), len(ids)
+        labels, sums = _merged([labels, ids], [sums, likelihood.score_sums(x, basis, codes)])
     if team.size > 1:
         labels, sums = _merged(*zip(*gathered(team, [list(map(str, labels)), sums])))
-    check_clusters(len(labels))
-    return sums
+    return sums.T @ sums, len(labels)
 
 
 def _merged(labels: Any, sums: Any) -> tuple[Any, Array]:

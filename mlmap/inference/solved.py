@@ -13,7 +13,7 @@ from mlmap.errors import choose
 from mlmap.inference import geometry, messages, wald
 from mlmap.inference.problem import Problem
 from mlmap.inference.record import Errors, Record, inestimable, length
-from mlmap.inference.sandwich import by_cluster, by_row
+from mlmap.inference.sandwich import by_cluster, by_row, check_clusters
 from mlmap.inference.verdict import Outcome
 from mlmap.objective.base import Array, Objective, require_dense, unit_columns
 from mlmap.objective.roots import square_root
@@ -244,10 +244,12 @@ class Solved:
             raise ValueError(f"HC1 needs more rows than coefficients, but there are {n:g} and {k}.")
         bread = self.information(None)[0]
         if cluster is not None:
-            sums = by_cluster(self.rows.parts(), cluster, self.x, bread, self.rows.team)
-            groups, small = len(sums), (n - 1) / (n - k) if kind == "HC1" else 1.0
+            parts, team = self.rows.parts(), self.rows.team
+            middle, groups = by_cluster(parts, cluster, self.x, bread, team, likelihood.in_memory)
+            check_clusters(groups)
+            small = (n - 1) / (n - k) if kind == "HC1" else 1.0
             label = f"{groups:,} clusters, with factor G/(G-1)" + "·(n-1)/(n-k)" * (kind == "HC1")
-            root = bread @ square_root(groups / (groups - 1) * small * sums.T @ sums)
+            root = bread @ square_root(groups / (groups - 1) * small * middle)
             return root, label, dof if dof == np.inf else groups - 1
         leverages = self.leverages() if kind in ("HC2", "HC3") else None
 

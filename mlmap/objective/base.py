@@ -166,6 +166,11 @@ class Likelihood(Objective):
             sums[present] += summed_by(places, scores)
         return sums
 
+    def sum_products(self, x: Array, basis: Array, codes: Array) -> Array:
+        """Return the sum of the outer products of the `score_sums`."""
+        sums = self.score_sums(x, basis, codes)
+        return sums.T @ sums
+
     def take(self, rows: slice | Array) -> Likelihood:
         """Return the likelihood of some of the rows, if they are independent."""
         raise NotImplementedError

@@ -266,6 +266,20 @@ class LinearLikelihood(Likelihood):
             sums[present] += part
         return sums @ basis
 
+    def sum_products(self, x: Array, basis: Array, codes: Array) -> Array:
+        most = max(_MOVED_CELLS // self.size, self.size)  # codes, whose sums are held at once
+        if codes.max() < 4 * most:
+            return super().sum_products(x, basis, codes)
+        order = np.argsort(codes)
+        shares = np.split(
+            order, np.searchsorted(codes[order], np.arange(most, codes.max() + 1, most))
+        )
+
+        def of(rows: Array) -> Array:
+            return Likelihood.sum_products(self.take(rows), x, basis, codes[rows] % most)
+
+        return fold_blocks(of, shares, np.add)
+
     def reweighted(self, weights: Array) -> LinearLikelihood:
         return LinearLikelihood(self.density, self.predictors, self.columns, weights)
 
