@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import compress, islice
 from typing import Any, NamedTuple
 
@@ -10,12 +10,12 @@ import jax
 import numpy as np
 
 from mlmap.objective.base import Array
-from mlmap.objective.compiling import compiled
+from mlmap.objective.compiling import compiled, jitted
 from mlmap.objective.derivatives import Block
 from mlmap.objective.devices import Placement, aligned_copy, rows_of
 from mlmap.objective.graph import Graph
 from mlmap.objective.limits import LIMITS, Limits
-from mlmap.objective.workers import map_blocks, thread_count
+from mlmap.objective.workers import in_background, map_blocks, thread_count
 from mlmap.solvers.progress import Progress
 from mlmap.solvers.stepping import CLEAR, State, advanced, expanded, initial
 
@@ -24,6 +24,7 @@ _MAX_STEPS = 80
 _CHUNK_ROWS = 2**15  # of all the members in one call, so that they stay in cache
 _PILOTS = 64
 _UNSTARTED = 64  # members with no first step, whose single fits would cost another compilation
+_advance = jitted(jax.vmap(advanced))  # apart from the model, so that all of them share it
 
 
 class Members(NamedTuple):
@@ -85,14 +86,20 @@ def _searched(
 
     key = (*(graph.key for graph in graphs), tuple(members.stacked), limits, expanded)
     evaluate = compiled(key, jax.vmap(one, (0, members.axes, None)))
-    advance = compiled(advanced, jax.vmap(advanced))  # apart, as every model shares it
 
     def run(table: Array, block: Block) -> Array:
-        return advance(table, evaluate(table, block, others))
+        return _advance(table, evaluate(table, block, others))
 
     if placement is not None:
         return _on_device(run, members, placement, progress)
+    _compile_meanwhile(members.n_seats, size)
     return _with_pilots(partial(_on_host, run, members), members, progress)
+
+
+@cache
+def _compile_meanwhile(count: int, size: int) -> None:
+    """Compile the step on another core, while this one compiles the model."""
+    in_background(_advance, initial(np.zeros((count, size))), np.zeros((count, size + 1, size + 1)))
 
 
 def _with_pilots(search: Callable[..., State], members: Members, progress: Progress) -> State:
