@@ -15,8 +15,8 @@ from mlmap.loading import load
 from mlmap.many.interface import fit_many
 from mlmap.objective.constraints import covariance, fixed, interval, ordered, positive, simplex
 from mlmap.objective.streams import stream
+from mlmap.regression.batches import RegressionBatch
 from mlmap.regression.curves import fit_curve
-from mlmap.regression.groups import RegressionBatch
 from mlmap.regression.interface import regress
 from mlmap.regression.paths import Path, path
 from mlmap.regression.result import RegressionFit

@@ -82,14 +82,10 @@ class Solved:
         """The free coordinates whose curvature is more than rounding, and their objective."""
         verdict, objective = self.verdict, self.problem.objective
         # A ridge may pass through those that have run away, and is flat only with them.
-        gone = [] if self.has_ridge and verdict.cause != "exact" else verdict.axes
+        gone = [] if verdict.has_ridge and verdict.cause != "exact" else verdict.axes
         kept = np.delete(np.arange(len(self.free)), gone)
         is_part = len(kept) < self.layout.size
         return kept, objective.restricted(self.x, self.free[kept]) if is_part else objective
-
-    @property
-    def has_ridge(self) -> bool:
-        return self.verdict.null is not None and self.verdict.null.size > 0
 
     @cached_property
     def _by_rank(self) -> tuple[Array, Array | None]:
@@ -101,7 +97,7 @@ class Solved:
         kept, active = self._curved
         found = geometry.by_rank(active, active.expand(self.x[self.free[kept]]))
         root, null = (geometry.placed(part, kept, len(self.free)) for part in found)
-        return root, null if null.size and self.has_ridge else verdict.null
+        return root, null if null.size and verdict.has_ridge else verdict.null
 
     @cached_property
     def observed(self) -> Array:
@@ -111,7 +107,7 @@ class Solved:
     @property
     def null(self) -> Array:
         """All the directions that the data say nothing about, in free coordinates."""
-        return self.embedded(self._by_rank[1] if self.has_ridge else None)
+        return self.embedded(self._by_rank[1] if self.verdict.has_ridge else None)
 
     def complete(self, record: Record) -> None:
         """Put the default errors in the record, and what a matrix-free verdict only sketched."""

@@ -66,6 +66,15 @@ class Verdict:
     def failed(self) -> bool:
         return self.status in FAILURES
 
+    @property
+    def has_ridge(self) -> bool:
+        return self.null is not None and self.null.size > 0
+
+    @property
+    def is_sketch(self) -> bool:
+        """Whether, for want of a dense Hessian, one direction stands for the whole ridge."""
+        return self.root is None and self.has_ridge
+
 
 class Outcome(NamedTuple):
     """A point with its verdict."""

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
+from mlmap.objective import along
 from mlmap.objective.base import (
     Array,
     Curvature,
@@ -37,7 +38,6 @@ from mlmap.objective.workers import (
     even_slices,
     fold_blocks,
     map_blocks,
-    row_slices,
     stream_blocks,
 )
 from mlmap.randomness import generator
@@ -45,9 +45,8 @@ from mlmap.randomness import generator
 _BLOCK_CELLS = 2**21  # 16 MB, which stays in cache between the two products of a gradient
 _UNCACHED_CELLS = 2**24  # for rows so wide that no block would, and fewer blocks are quicker
 _BLOCK_ROWS = 2**16
-_MOVED_CELLS = 2**19  # rows times directions
+_SUMMED_CELLS = 2**19  # clusters times coordinates
 _MANY, _LONG = 2**14, 300_000  # rows
-_CANCELLING = 1e6  # terms may be this many times their sum, which then has ten digits left
 _FOCUS = 2000  # rows, at least, that are followed across a kink
 
 
@@ -92,6 +91,11 @@ class LinearLikelihood(Likelihood):
     @property
     def blocks(self) -> list[LinearLikelihood]:
         return self._blocks if len(self._slices) > 1 else [self]
+
+    @property
+    def chains(self) -> list[tuple[Chain, slice]]:
+        """The chain of each block, with its rows."""
+        return [(block.chain, rows) for block, rows in zip(self.blocks, self._slices)]
 
     def _rows(self, x: Array, order: int | None, loaded: Chain | None = None) -> Array:
         lines = (loaded or self.chain.loaded()).lines(x)
@@ -141,7 +145,7 @@ class LinearLikelihood(Likelihood):
             return fold_blocks(lambda item: function(*item, *args), work, np.add)
 
         return Curvature(
-            lambda along: summed(lambda chain, bends: chain.loaded().times(bends, along.T)).T,
+            lambda moves: summed(lambda chain, bends: chain.loaded().times(bends, moves.T)).T,
             lambda: summed(Chain.diagonal),
             lambda index: summed(Chain.block, index),
             guide_of(work),
@@ -178,21 +182,11 @@ class LinearLikelihood(Likelihood):
 
     def pull_back(self, slopes: Array) -> Array:
         """Return the gradient of a sum over rows that has these slopes in its slots."""
-        pairs = zip(self.blocks, self._slices)
-        return total(
-            [block.chain.loaded().backward(slopes[None, :, rows])[0] for block, rows in pairs]
-        )
+        return total([chain.loaded().backward(slopes[None, :, at])[0] for chain, at in self.chains])
 
     def log_densities(self, x: Array) -> Array:
         values = map_blocks(lambda block: block._rows(x, self._first_order)[0], self.blocks)
         return np.concatenate(values)
-
-    def slot_moves(self, basis: Array) -> Iterator[tuple[slice, list[Array]]]:
-        """Yield, by block, how each slot moves along each column of `basis`: (columns, rows)."""
-        most = min(max(_MOVED_CELLS // max(basis.shape[1], 1), 128), self.blocks[0].n_rows or 1)
-        basis = np.ascontiguousarray(basis)
-        for rows in row_slices(self.n_rows, most):
-            yield rows, self.chain.take(rows).loaded().moves(basis.T)
 
     def scores(self, x: Array, basis: Array) -> Iterator[tuple[slice, Array]]:
         def of(block: LinearLikelihood) -> Array:
@@ -205,55 +199,17 @@ class LinearLikelihood(Likelihood):
     def _slopes(self, x: Array) -> Array:
         return self._rows(x, self._first_order)[1 : 1 + self.density.n_slots]
 
-    def _is_narrow(self, basis: Array) -> bool:
-        """Whether sums in all the coordinates would cost more than along these few directions."""
-        return 2 * basis.shape[1] < self.size
-
-    def hessian_along(self, basis: Array, bends: Callable[[Any, slice], Array]) -> Array | None:
-        """Return ``basisᵀ H basis`` for the H that ``bends(block, rows)`` make.
-
-        None means that each row had better be taken along `basis` first: there are few directions,
-        or the columns are so nearly collinear that H would lose digits.
-        """
-        if self._is_narrow(basis):
-            return None
-        work = list(zip(self.blocks, self._slices))
-        hessian = fold_blocks(lambda item: item[0].chain.hessian(bends(*item)), work, np.add)
-        along = basis.T @ hessian @ basis
-        kept = hessian.diagonal() @ basis**2 <= _CANCELLING * along.diagonal()
-        return along if kept.all() else None
-
-    def traces_along(self, basis: Array, bends: Array) -> Array | None:
-        """Return the trace of ``basisᵀ H basis`` for each row's own H, which its `bends` make.
-
-        None means the same as in `hessian_along`. Later pairs may be left out of `bends`.
-        """
-        cost = sum(count * design.pairing_cost for design, count, _ in self.predictors)
-        if basis.shape[1] < cost or self.size**2 > 100 * self.n_rows:
-            return None
-        covariance, work = basis @ basis.T, list(zip(self.blocks, self._slices))
-
-        def traces(matrix: Array) -> Array:
-            return np.concatenate(
-                map_blocks(lambda w: w[0].chain.traces(bends[:, w[1]], matrix), work)
-            )
-
-        found = traces(covariance)
-        return (
-            found if (traces(np.diag(covariance.diagonal())) <= _CANCELLING * found).all() else None
-        )
-
     def score_products(self, x: Array, basis: Array, weights: Array) -> Array:
-        def bends(block: LinearLikelihood, rows: slice) -> Array:
-            slopes = block._slopes(x)
+        def bends(k: int) -> Array:
+            slopes = self.blocks[k]._slopes(x)
             products = np.array([slopes[i] * slopes[j] for i, j in self.density.pairs])
-            return times_weights(products, weights[rows])
+            return times_weights(products, weights[self._slices[k]])
 
-        found = self.hessian_along(basis, bends)
+        found = along.hessian(self.chains, basis, bends)
         return super().score_products(x, basis, weights) if found is None else found
 
     def score_sums(self, x: Array, basis: Array, codes: Array) -> Array:
-        if self._is_narrow(basis):
+        if along.is_narrow(basis):
             return super().score_sums(x, basis, codes)
 
         def of(item: tuple[LinearLikelihood, slice]) -> tuple[Any, Array]:
@@ -267,13 +223,11 @@ class LinearLikelihood(Likelihood):
         return sums @ basis
 
     def sum_products(self, x: Array, basis: Array, codes: Array) -> Array:
-        most = max(_MOVED_CELLS // self.size, self.size)  # codes, whose sums are held at once
+        most = max(_SUMMED_CELLS // self.size, self.size)  # codes, whose sums are held at once
         if codes.max() < 4 * most:
             return super().sum_products(x, basis, codes)
-        order = np.argsort(codes)
-        shares = np.split(
-            order, np.searchsorted(codes[order], np.arange(most, codes.max() + 1, most))
-        )
+        order, firsts = np.argsort(codes), np.arange(most, codes.max() + 1, most)
+        shares = np.split(order, np.searchsorted(codes[order], firsts))
 
         def of(rows: Array) -> Array:
             return Likelihood.sum_products(self.take(rows), x, basis, codes[rows] % most)

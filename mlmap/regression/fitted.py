@@ -9,6 +9,7 @@ import numpy as np
 
 from mlmap.families.quantiles import bracket, invert_cdf
 from mlmap.families.supports import SUPPORTS
+from mlmap.objective import along
 from mlmap.objective.base import Array, total
 from mlmap.objective.chain import Predictor
 from mlmap.objective.function import FunctionLikelihood
@@ -113,14 +114,9 @@ class Fitted:
             curve = np.concatenate([block.T for _, block in scores], 1)
             if self.multiplier is not None:
                 curve *= self.multiplier
-        for rows, moves in self.linear.slot_moves(basis[self.places]):
+        for rows, moves in along.moves(self.linear.chains, basis[self.places]):
             moves[0] = moves[0] if curve is None else curve[:, rows]
             yield rows, moves
-
-    def along(self, slopes: Array, basis: Array) -> Iterator[Array]:
-        """Yield, by block, how a quantity with these `slopes` in the slots moves along `basis`."""
-        for rows, moves in self.moves(basis):
-            yield total([move * slope[rows] for move, slope in zip(moves, slopes)])
 
     def spread(self, slopes: Array, basis: Array) -> Array:
         """Return the length of each row's move along `basis`: its standard error, for a root."""
@@ -129,13 +125,17 @@ class Fitted:
         bends = [slopes[i] * slopes[j] for i, j in self.linear.density.pairs if i < len(slopes)]
         if (variances := self.traces(basis, np.array(bends))) is not None:
             return np.sqrt(variances)
-        return np.concatenate(
-            [np.linalg.norm(block, axis=0) for block in self.along(slopes, basis)]
-        )
+        lengths = [
+            np.linalg.norm(
+                total([move * slope[rows] for move, slope in zip(moves, slopes)]), axis=0
+            )
+            for rows, moves in self.moves(basis)
+        ]
+        return np.concatenate(lengths)
 
     def traces(self, basis: Array, bends: Array) -> Array | None:
-        """Return `LinearLikelihood.traces_along` a `basis` of natural values."""
-        return None if self.curve else self.linear.traces_along(basis[self.places], bends)
+        """Return `along.traces` for a `basis` of natural values."""
+        return None if self.curve else along.traces(self.linear.chains, basis[self.places], bends)
 
     def gradient(self, slopes: Array) -> Array:
         """Return the gradient, in natural values, of a sum over rows with these `slopes`."""

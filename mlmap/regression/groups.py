@@ -1,121 +1,26 @@
-"""Many regressions at once: one for each group of rows, or for each column of the response."""
+"""The members of a batch that are groups of rows."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from mlmap import batching
-from mlmap.inference.batch import Batch, Stack
 from mlmap.inference.problem import Options
 from mlmap.objective.base import Array
 from mlmap.objective.data import require_same_index
 from mlmap.objective.derivatives import Block
 from mlmap.priors import Prior
-from mlmap.priors.terms import depends_on_rows, with_priors
 from mlmap.regression.factors import levels_in
 from mlmap.regression.model import Model
-from mlmap.regression.responses import Responses
-from mlmap.regression.result import RegressionFit
 from mlmap.regression.sources import Subset
 from mlmap.regression.specification import Keywords
-from mlmap.regression.steps import opened, solved
+from mlmap.regression.steps import opened
 from mlmap.regression.table import Table
 from mlmap.solvers.batched import Members
-from mlmap.solvers.progress import Progress
-from mlmap.together import Together
-
-_FEW = 32  # members, below which single fits are too quick to be worth compiling a batch
 
 
-class RegressionBatch(Batch):
-    """A `Batch` of regressions.
-
-    Examples
-    --------
-    >>> import mlmap
-    >>> batch = mlmap.regress([0, 1, 2], [[1.0, 0.0], [2.0, 4.0], [6.0, 5.0]])
-    >>> batch.coef.round(6)
-           Intercept   x0
-    group
-    0            0.5  2.5
-    1            0.5  2.5
-    """
-
-    _n_coef: int
-
-    @property
-    def coef(self) -> pd.DataFrame:
-        """The coefficients, one row for each member."""
-        stack = self._stack
-        return pd.DataFrame(
-            stack.values[:, : self._n_coef],
-            self.groups,
-            stack.layout.names[: self._n_coef],
-            copy=True,
-        )
-
-
-def regress_many(
-    formula: Any, data: Any, by: Any, keywords: Keywords, options: Options, intercept: bool
-) -> RegressionBatch:
-    """Fit each group that `by` makes, or else each column of the response."""
-    quiet = replace(options, progress=False)
-    members = (
-        Responses(formula, data, keywords, intercept)
-        if by is None
-        else _Groups(formula, data, by, keywords, intercept)
-    )
-    model = members.model(replace(quiet, device="cpu"))
-    stack = Stack(model.layout, len(members.labels))
-    together = Together(stack, lambda: members.stacked(model), model.n_shared)
-
-    def single(i: int) -> RegressionFit:
-        return solved(Model(members.reader.first(members.table(i)), keywords, quiet))
-
-    def member(i: int) -> RegressionFit:
-        fit = batching.quietly(single, i)
-        if isinstance(fit, Exception):
-            raise fit
-        return fit
-
-    with Progress(options.progress, total=stack.count) as progress:
-        if (by is None or stack.count >= _FEW) and _is_one_model(model):
-            problem = with_priors(model.problem, model.assignment(keywords.prior))
-            if stack.count >= _FEW and batching.can_batch(problem, options):
-                for places, stacked in members.to_solve(model):
-                    nobs, squares = stacked.block.weights.sum(1), model.is_least_squares
-                    together.solve(places, stacked, problem, options, progress, nobs, squares)
-                    stack.log_posterior[places] -= _unused_prior(keywords.prior, stacked)
-            elif isinstance(members, Responses) and options.device in (None, "cpu"):
-                for place, fit in members.in_turn(model, problem):
-                    stack.enter(place, fit, keep=False)
-                    progress.step()
-        notes = members.dropped.notes()
-        batch = RegressionBatch(stack, members.labels, member, together.robust, notes)
-        batch._n_coef = model.n_coef
-        return batching.completed(batch, single, progress)
-
-
-def _unused_prior(prior: Any, members: Members) -> Any:
-    """Return the log-prior of the zeros that stand for the coefficients which each member lacks."""
-    counts = np.isnan(members.start).sum(1)
-    return counts * prior.log_prob(0.0) if prior is not None and counts.any() else 0.0
-
-
-def _is_one_model(model: Model) -> bool:
-    """Whether the members differ only in their rows, and have the errors that the batch gives."""
-    prior = model.keywords.prior
-    learns = any(
-        e.learns for recipe in model.spec.recipes.values() for e in recipe.expressions.values()
-    )
-    own_prior = depends_on_rows(prior, model.assignment(prior))
-    return not (learns or own_prior or (model.is_least_squares and model.spec.link != "identity"))
-
-
-class _Groups:
+class Groups:
     """Members that are groups of rows."""
 
     def __init__(
@@ -182,7 +87,7 @@ class _Groups:
                 start[~owned[chosen][:, model.layout.owners]] = np.nan
                 yield self.valid[chosen], Members(traced.graph, block, program.by_row, start)
 
-    to_solve = stacked
+    to_solve = stacked  # groups have no shorter form
 
 
 def _owned(model: Model, lengths: Array) -> tuple[Array, Array]:
@@ -191,15 +96,9 @@ def _owned(model: Model, lengths: Array) -> tuple[Array, Array]:
     It serves a group that lacks a level if leaving out columns is all that this changes.
     """
     spec, keywords, count = model.spec, model.keywords, len(lengths)
-    groups, owned = (
-        np.repeat(np.arange(count), lengths),
-        np.ones((count, len(model.layout.names)), bool),
-    )
-    settings = vars(keywords.prior).values() if isinstance(keywords.prior, Prior) else ()
-    by_name = (
-        isinstance(keywords.prior, Mapping) or keywords.fixed.keys() - spec.family.links.keys()
-    )
-    only_drops = not (by_name or any(map(np.ndim, settings)))
+    groups = np.repeat(np.arange(count), lengths)
+    owned = np.ones((count, len(model.layout.names)), bool)
+    only_drops = _treats_alike(keywords.prior) and keywords.fixed.keys() <= spec.family.links.keys()
     for name, recipe in spec.recipes.items():
         columns, by_treatment = recipe.owned(model.sample.table, groups, count)
         places = spec.places[name] + np.arange(len(model.labels[name]))
@@ -210,3 +109,10 @@ def _owned(model: Model, lengths: Array) -> tuple[Array, Array]:
         y = model.sample.columns["y"].astype(int)
         served &= levels_in(groups, count, y, len(spec.levels or ())).all(1)
     return owned, served
+
+
+def _treats_alike(prior: Any) -> bool:
+    """Whether a prior tells no coefficient from another, by name or by place."""
+    return prior is None or (
+        isinstance(prior, Prior) and not any(map(np.ndim, vars(prior).values()))
+    )

@@ -9,8 +9,8 @@ from mlmap.families.family import Family
 from mlmap.inference.problem import Options
 from mlmap.objective.streams import Stream
 from mlmap.objective.team import Team
+from mlmap.regression.batches import regress_many
 from mlmap.regression.chunked import chunked_model
-from mlmap.regression.groups import regress_many
 from mlmap.regression.specification import Keywords
 from mlmap.regression.steps import finish, model_of, opened
 

@@ -11,6 +11,7 @@ from mlmap.inference import wald
 from mlmap.inference.problem import Problem
 from mlmap.inference.solved import Solved
 from mlmap.inference.verdict import Outcome
+from mlmap.objective import along
 from mlmap.objective.base import Array
 from mlmap.regression.fitted import Fitted
 from mlmap.regression.model import Model
@@ -67,8 +68,11 @@ class SolvedRegression(Solved):
             (fitted, bends), weights = informed(part), part.sample.weights
             bends = bends if weights is None else bends * weights
             if fitted.curve is None:
-                natural = self.layout.push(self.x, basis)[fitted.places]
-                found = fitted.linear.hessian_along(natural, lambda _, rows: bends[:, rows])
+                natural, blocks = (
+                    self.layout.push(self.x, basis)[fitted.places],
+                    fitted.linear.chains,
+                )
+                found = along.hessian(blocks, natural, lambda k: bends[:, blocks[k][1]])
                 if found is not None:
                     return found
             sums = np.zeros((basis.shape[1],) * 2)

@@ -97,8 +97,7 @@ def result_of(
     solved.require_visible_rows()
     chi2, key = solved.chi2(), row_key([], None, None)
     # The rank of a wide ridge is not worth a dense matrix to a note.
-    ranked = outcome.verdict.root is not None or not solved.has_ridge
-    if chi2 is not None and ranked and not problem.has_prior:
+    if chi2 is not None and not (outcome.verdict.is_sketch or problem.has_prior):
         notes = [
             *notes,
             f"χ² = {chi2:.6g} on {(nobs or 0) - solved.n_coefficients:g} degrees of freedom.",
