@@ -7,12 +7,14 @@ import statsmodels.api as sm
 from glum import GeneralizedLinearRegressor
 from jax.scipy.stats import norm
 from scipy.optimize import curve_fit
+from scipy.special import expit
 from sklearn.datasets import load_digits
+from sklearn.linear_model import LogisticRegression
 from statsmodels.discrete.truncated_model import TruncatedLFPoisson
 
 import mlmap
-from benchmarks.data import columns, events
-from benchmarks.harness import Job, ladder
+from benchmarks.data import columns, cross_entropy, events
+from benchmarks.harness import TOLERANCES, Job, ladder
 
 
 def curves(name, curve, start, x, Y):
@@ -106,8 +108,70 @@ def firth(random, n=20_000, groups=200):
     )
 
 
+def long_firth(random, n=20_000, p=50):
+    X, signal = columns(n, p, seed=5, scaled=False)
+    y, A = events(signal - 2), sm.add_constant(X)
+
+    def by_scoring(tol):
+        w, step = np.zeros(p + 1), np.inf
+        while np.max(abs(step)) > tol:
+            mean = expit(A @ w)
+            weighted = A * np.sqrt(mean * (1 - mean))[:, None]
+            covariance = np.linalg.inv(weighted.T @ weighted)
+            leverages = np.vecdot(weighted @ covariance, weighted)
+            w += (step := covariance @ ((y - mean + leverages * (0.5 - mean)) @ A))
+        return w
+
+    def loss(w):
+        mean = expit(A @ w)
+        return cross_entropy(X, y, w) - np.linalg.slogdet(A.T * (mean * (1 - mean)) @ A)[1] / 2
+
+    return Job(
+        f"Firth's logistic, {n:,} × {p}",
+        lambda: mlmap.regress(X, y, "bernoulli", prior=mlmap.priors.Jeffreys()).coef.to_numpy(),
+        {"Fisher scoring in NumPy": ladder(by_scoring, (1e-1, 1e-2, *TOLERANCES))},
+        loss,
+    )
+
+
+def lacking_levels(random, groups=1000, size=100):
+    group, x = np.repeat(np.arange(groups), size), random.normal(size=groups * size)
+    level = random.integers(4 - group % 2)
+    data = {"group": group, "x": x, "level": level, "y": random.normal(x + level)}
+
+    def peer():
+        X = np.column_stack([x, np.eye(4)[level]]).reshape(groups, size, -1)
+        pairs = zip(data["y"].reshape(groups, size), X)
+        return [sm.OLS(y, Z[:, Z.any(0)]).fit(cov_type="HC1").bse for y, Z in pairs]
+
+    return Job(
+        f"linear in {groups:,} groups, half of which lack a level, with HC1 errors",
+        lambda: mlmap.regress("y ~ x + C(level)", data, by="group", progress=False).stderr("HC1"),
+        {"statsmodels loop": peer},
+    )
+
+
+def interpolating(random, n=1000, p=3000):
+    X, signal = columns(n, p, seed=5, scaled=False)
+    y, keywords = events(signal), {"prior": mlmap.priors.Laplace(scale=10), "intercept": False}
+
+    def peer(tol):
+        model = LogisticRegression(
+            C=10, l1_ratio=1, solver="liblinear", tol=tol, fit_intercept=False
+        )
+        return np.append(0, model.fit(X, y).coef_)
+
+    return Job(
+        f"lasso logistic that nearly interpolates, {n:,} × {p:,}",
+        lambda: np.append(0, mlmap.regress(X, y, "bernoulli", progress=False, **keywords).coef),
+        {"scikit-learn liblinear": ladder(peer)},
+        lambda w: cross_entropy(X, y, w) + abs(w).sum() / 10,
+    )
+
+
 def jobs():
-    for job in (decays, doses, truncated, quantile, text_columns, firth):
+    many = (decays, doses, lacking_levels)
+    for job in (*many, truncated, quantile, text_columns, interpolating, long_firth, firth):
         yield job(np.random.default_rng(6))
     X, y = load_digits(return_X_y=True)
     yield Job(

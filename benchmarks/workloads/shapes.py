@@ -28,6 +28,19 @@ def least_squares(name, n, p, ridge=0.0, collinear=False):
     )
 
 
+def weighted_least_squares(n=300_000, p=100):
+    X, signal = columns(n, p, seed=3, scaled=False)
+    random = np.random.default_rng(4)
+    weights = random.lognormal(0, 2, n)
+    y = random.normal(signal, weights**-0.5)
+    return Job(
+        f"linear with uneven variance weights, {n:,} × {p}",
+        lambda: mlmap.regress(X, y, var_weights=weights).coef.to_numpy(),
+        {"scikit-learn": lambda: joined(linear_model.Ridge(0).fit(X, y, weights))},
+        lambda w: weights @ (y - X @ w[1:] - w[0]) ** 2,
+    )
+
+
 def responses(n, p, count):
     X, signal = columns(n, p, seed=3, scaled=False)
     Y = signal[:, None] + np.random.default_rng(4).normal(size=(n, count))
@@ -198,6 +211,7 @@ def jobs():
     yield least_squares("linear", 15_000, 40)
     yield least_squares("linear", 25_000, 900)
     yield least_squares("linear, collinear", 300_000, 30, collinear=True)
+    yield weighted_least_squares()
     yield least_squares("ridge", 600, 4000, ridge=50.0)
     yield from (responses(400, 6, 1500), responses(80_000, 15, 12))
     yield from (spectra(15_000, 800, 2), spectra(8000, 400, 8))
