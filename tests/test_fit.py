@@ -15,6 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jax.scipy.stats import norm
 from numpy.testing import assert_allclose
+from scipy import sparse
 
 import mlmap
 from mlmap import FitWarning, positive
@@ -332,3 +333,8 @@ def test_accidental_broadcasting():
         mlmap.fit(lambda b, d: squares(b, d).sum(), 0.0, data)
     kernel = mlmap.fit(lambda b, x: -((x[:, None] - x - b) ** 2).sum(), 1.0, data["x"])
     assert_allclose(kernel.params, 0, atol=1e-12)
+
+
+def test_a_scipy_sparse_matrix_in_data_is_named():
+    with pytest.raises(TypeError, match=r"scipy\.sparse.*BCOO"):
+        mlmap.fit(lambda w, X: -((X @ w) ** 2), np.ones(3), sparse.eye_array(3, format="csr"))

@@ -5,6 +5,7 @@ import tracemalloc
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax.scipy import special, stats
 from numpy.testing import assert_allclose
@@ -31,6 +32,7 @@ def data(random):
         "y": random.normal(size=N),
         "k": random.integers(3, size=N),
         "seen": random.random(N) < 0.7,
+        "wide": random.normal(size=(N, 40)),
         "df": 5.0,
         "stamp": 2**60 + np.arange(N),
     }
@@ -115,6 +117,20 @@ LIFTED = {
     "a pick in each row": lambda w, d: jax.nn.log_softmax(
         d["X"] @ w[np.arange(12) % 8].reshape(4, 3)
     )[jnp.arange(len(d["k"])), d["k"]],
+    "a matrix read twice": lambda w, d: -((line(w, d) - d["X"][:, 0]) ** 2),
+    "another path for one row": lambda w, d: -(line(w, d) ** (2 if len(d["y"]) > 1 else 4)),
+    "labels as optax takes them": lambda w, d: (
+        -optax.softmax_cross_entropy_with_integer_labels(
+            d["X"] @ w[np.arange(12) % 8].reshape(4, 3), d["k"]
+        )
+    ),
+    "a total of picks": lambda w, d: jnp.take_along_axis(
+        jax.nn.log_softmax(d["X"] @ w.reshape(4, 2)), d["k"][:, None] % 2, 1
+    ).sum(),
+    "ten predictors and a matrix of targets": lambda w, d: (
+        jax.nn.log_softmax(d["X"] @ w[np.arange(40) % 7].reshape(4, 10))[:, :2] * d["Z"]
+    ).sum(1),
+    "terms that are read again": lambda w, d: (t := d["X"] * w[:4]).sum(1) * t[:, 0],
 }
 LEFT = {
     "a lag": lambda w, d: -(jnp.cumsum(line(w, d)) ** 2),
@@ -131,11 +147,10 @@ LEFT = {
     ),
     "a sum on a grid": lambda w, d: line(w, d) / jnp.exp(w[7] * np.linspace(0, 1, 99)).sum(),
     "one weight for all columns": lambda w, d: -jnp.cosh((d["X"] * w[0]).sum(1)),
-    "terms that are read again": lambda w, d: (t := d["X"] * w[:4]).sum(1) * t[:, 0],
-    "a matrix read twice": lambda w, d: -((line(w, d) - d["X"][:, 0]) ** 2),
+    "a wide matrix read twice": lambda w, d: -((line(w, d) - d["wide"][:, 0]) ** 2),
     "integers past 2**53": lambda w, d: -((line(w, d) - d["stamp"] % 3) ** 2),
     "no second derivative": lambda w, d: special.gammainc(jnp.exp(line(w, d)), 1.0),
-    "its own length": lambda w, d: -(line(w, d) ** (2 if len(d["y"]) > 1 else 4)),
+    "its own length": lambda w, d: -(line(w, d) ** 2) / len(d["y"]),
 }
 
 

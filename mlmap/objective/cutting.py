@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import islice
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -15,7 +16,8 @@ from mlmap.objective.kinks import kink_sites
 from mlmap.objective.special import LONG_RULES
 from mlmap.objective.terms import SIGNS, Finder, Term, sums_of
 
-_MAX_SLOTS = 8  # the Hessian takes one cross-product for each pair of them
+# The Hessian takes one cross-product for each pair of slots, so many pay only on wide terms.
+_FEW_SLOTS, MAX_SLOTS, _WIDE = 8, 32, 4
 _SHORT = 32  # entries of a table, which cost little whatever they depend on
 _FEW_COLUMNS = 2  # up to which XLA is as quick with ``a * x + b * z`` as it is written
 
@@ -78,7 +80,9 @@ class Cut(NamedTuple):
     @property
     def is_narrow(self) -> bool:
         """Whether it has terms, and few enough slots for a `RowDensity`."""
-        return bool(self.sums) and self.n_predictors + len(self.shared_places) <= _MAX_SLOTS
+        slots = self.n_predictors + len(self.shared_places)
+        most = np.clip(sum(term.order.size for term in self.terms) // _WIDE, _FEW_SLOTS, MAX_SLOTS)
+        return bool(self.sums and slots <= most and len(self.shared_places) < _FEW_SLOTS)
 
     def pays(self, size: int, by_row: list[bool]) -> bool:
         """Whether a graph of one row and `size` parameters is quicker to differentiate as cut."""
@@ -106,13 +110,20 @@ class Cut(NamedTuple):
         `whole` holds the data that is not by row.
         """
         rest, order = self.rest, self.shared_places
+        places = rest.arguments[len(self.sums) + len(self.shared) :]
+        widths = {
+            k: math.prod(rest.shape(i)) for k, i in zip(self.columns, places) if k not in whole
+        }
 
         def row(predictors: Any, shared: Any, columns: Any) -> Any:
             lines, cells = iter(predictors), iter(columns)
             values = [
                 *([next(lines) for _ in terms[0].order] for terms in self.sums),
                 *([shared[k] for k in order.searchsorted(at.ravel())] for at in self.shared),
-                *(whole[k].copy() if k in whole else next(cells) for k in self.columns),
+                *(
+                    whole[k].copy() if k in whole else [*islice(cells, widths[k])]
+                    for k in self.columns
+                ),
                 *cells,
             ]
             given = [
@@ -121,7 +132,7 @@ class Cut(NamedTuple):
             ]
             return rest(constants, given, LONG_RULES)[0].reshape(())
 
-        n_columns = len(self.columns) - len(whole) + len(self.derived)
+        n_columns = sum(widths.values()) + len(self.derived)
         try:
             density = RowDensity(row, self.n_predictors, len(order), n_columns, trusted=False)
             density(2, [np.ones(1)] * (self.n_predictors + n_columns), np.ones(len(order)), 1)

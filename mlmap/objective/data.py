@@ -9,6 +9,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 from jax.tree_util import keystr
+from scipy import sparse
 
 from mlmap.errors import listing
 from mlmap.objective.base import Array
@@ -226,6 +227,15 @@ class Dataset:
         for place, array in zip(self.places, arrays):
             leaves[place] = array
         return self.treedef.unflatten(leaves)
+
+    def refuse_sparse(self) -> None:
+        """Raise if the data holds a SciPy sparse matrix, which JAX cannot multiply."""
+        if any(map(sparse.issparse, self.leaves)):
+            raise TypeError(
+                "data holds a scipy.sparse matrix, which JAX cannot trace. Convert it with "
+                "jax.experimental.sparse.BCOO.from_scipy_sparse, or pass it to mlmap.regress, "
+                "with a mlmap.Family of your own if need be."
+            )
 
     def explain_missing(self, error: KeyError) -> Exception:
         """Return a clear error for a column that a function asked for and did not get."""

@@ -15,7 +15,7 @@ import numpy as np
 from mlmap.objective.base import Array, Curvature, Objective, Point
 from mlmap.objective.chain import Predictor
 from mlmap.objective.compiling import Recent
-from mlmap.objective.cutting import Cut
+from mlmap.objective.cutting import MAX_SLOTS, Cut
 from mlmap.objective.design import Design
 from mlmap.objective.folding import of_data
 from mlmap.objective.function import FunctionLikelihood
@@ -70,7 +70,8 @@ class Lifted(FunctionLikelihood):
         predictors = [
             Predictor(_design(terms, given, self.length), len(terms[0].order)) for terms in cut.sums
         ]
-        columns = [np.ravel(self.arrays[k]) for k in cut.columns if self.program.by_row[k]]
+        own = [np.asarray(self.arrays[k]) for k in cut.columns if self.program.by_row[k]]
+        columns = [column for array in own for column in array.reshape(self.length, -1).T]
         columns += [given[value] for value in cut.derived]
         density, widths = self.density, self.widths
         density = density if widths is None else density.rounded(widths[cut.kinks])
@@ -147,8 +148,8 @@ def lifted(likelihood: FunctionLikelihood) -> FunctionLikelihood:
     if not (large and likelihood.independent and likelihood.placement is None):
         return likelihood
     cut = Cut.of(likelihood.traced.graph, program.by_row)
-    flat = all(_is_column(arrays[k]) for k in cut.columns if program.by_row[k])
-    if not (flat and cut.is_narrow) or (one := program.part(1)) is None:
+    flat = all(_has_few_columns(arrays[k]) for k in cut.columns if program.by_row[k])
+    if not (flat and cut.is_narrow) or (one := program.one_row()) is None:
         return likelihood
     cut = Cut.of(one.graph, program.by_row)
     if not (cut.is_narrow and cut.pays(likelihood.size, program.by_row)):
@@ -223,8 +224,8 @@ def _design(terms: list[Term], given: dict[int, Any], n_rows: int) -> Design:
     return Design(pieces, n_rows)
 
 
-def _is_column(array: Any) -> bool:
-    """Whether `array` has one number a row, which a float holds exactly."""
-    if array.size != len(array) or array.dtype.kind not in "biuf":
+def _has_few_columns(array: Any) -> bool:
+    """Whether `array` has a few numbers a row, which floats hold exactly."""
+    if array.size > MAX_SLOTS * len(array) or array.dtype.kind not in "biuf":
         return False
     return array.dtype.kind in "bf" or max(-int(array.min()), int(array.max())) <= 2**53

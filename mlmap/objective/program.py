@@ -19,6 +19,7 @@ from mlmap.objective.graph import Graph, has_user_rule, trace
 from mlmap.objective.independence import rowwise
 from mlmap.objective.picking import picking_by_row
 from mlmap.objective.poles import guarded
+from mlmap.objective.resizing import at_length
 
 _proved, _traces = Recent(), Recent()
 
@@ -98,6 +99,7 @@ class Program:
         except KeyError as error:
             raise self.data.explain_missing(error) from error
         except (jax.errors.JAXTypeError, jax.errors.NonConcreteBooleanIndexError) as error:
+            self.data.refuse_sparse()
             raise TypeError(
                 f"JAX cannot trace {self.label}. Inside it, use jax.numpy and jax.scipy in place "
                 "of numpy, scipy and math, and jnp.where in place of `if` and boolean indexing. "
@@ -179,6 +181,18 @@ class Program:
                 graph = self._prove(rows)
             self._parts[rows] = Traced(graph, self.whole.constants) if graph else None
         return self._parts[rows]
+
+    def one_row(self) -> Traced | None:
+        """Return ``part(1)``, even where ``jax.numpy`` takes another path for an axis of one."""
+        if (one := self.part(1)) is not None:
+            return one
+        rows = 1 + max(
+            max(aval.shape, default=0) for aval in self.whole.graph.avals
+        )  # unlike any axis
+        if (many := self.part(rows)) is None:
+            return None
+        graph = _proved.get((many.graph.key, at_length), lambda: at_length(many.graph, rows, 1))
+        return graph and Traced(graph, many.constants)
 
     def _prove(self, rows: int) -> Graph | None:
         other = rows if rows != self.length else rows + 1

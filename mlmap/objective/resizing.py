@@ -5,6 +5,8 @@ of it is a new function, which is used only once it has been proved to keep its 
 """
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -28,13 +30,37 @@ def resized(graph: Graph, traced: int, wanted: int) -> Rules:
             return _opened(op, lambda inner: resized(inner, traced, wanted))(*inputs)
         if list(op.bodies()) and traced != wanted:
             raise TypeError(f"{op.name} keeps the length that it was traced with.")
-        shapes = {
-            name: tuple(wanted if size == traced else size for size in op.params[name])
-            for name in SHAPES.intersection(op.params)
-        }
-        return op._replace(params={**op.params, **shapes}).bind(*inputs)
+        return _reshaped(op, traced, wanted).bind(*inputs)
 
     return {op.name: rule for op in graph.ops}
+
+
+def _changed(shape: Any, traced: int, wanted: int) -> tuple[int, ...]:
+    return tuple(wanted if size == traced else size for size in shape)
+
+
+def _reshaped(op: Op, traced: int, wanted: int) -> Op:
+    shapes = {
+        key: _changed(op.params[key], traced, wanted) for key in SHAPES.intersection(op.params)
+    }
+    return op._replace(params={**op.params, **shapes})
+
+
+def at_length(graph: Graph, traced: int, wanted: int) -> Graph | None:
+    """Return `graph` for `wanted` rows, with its values numbered as they are, or None."""
+    avals = [aval.update(shape=_changed(aval.shape, traced, wanted)) for aval in graph.avals]
+    rules = resized(graph, traced, wanted)
+
+    def changed(op: Op) -> Op:
+        if not list(op.bodies()):
+            return _reshaped(op, traced, wanted)
+        (again,) = trace(partial(rules[op.name], op), *(avals[i] for i in op.inputs))[0].ops
+        return again._replace(inputs=op.inputs, outputs=op.outputs)
+
+    try:
+        return replace(graph, ops=list(map(changed, graph.ops)), avals=avals)
+    except TypeError, ValueError:
+        return None
 
 
 def _opened(op: Op, rules_for: Callable[[Graph], Rules]) -> Callable[..., Any]:
