@@ -7,15 +7,37 @@ import numpy as np
 
 
 def invert_cdf(cdf: Callable[[Any], Any], q: Any, low: Any, high: Any, whole: bool = False) -> Any:
-    """Return the least y between `low` and `high` with ``cdf(y) >= q``, by bisection."""
-    low, high = (low - 1 if whole else low), high + 0 * q
-    for _ in range(64 if whole else 44):
-        middle = np.floor((low + high) / 2) if whole else (low + high) / 2
-        if whole and not (high - low > 1).any():
+    """Return the least y between `low` and `high` with ``cdf(y) >= q``."""
+    low, high, q = np.broadcast_arrays(low, high, q)
+    return _bisected(cdf, q, low - 1, high) if whole else _interpolated(cdf, q, low, high)
+
+
+def _bisected(cdf: Callable[[Any], Any], q: Any, low: Any, high: Any) -> Any:
+    for _ in range(64):
+        if not (high - low > 1).any():
             break
+        middle = np.floor((low + high) / 2)
         enough = cdf(middle) >= q
         low, high = np.where(enough, low, middle), np.where(enough & (middle > low), middle, high)
     return high
+
+
+def _interpolated(cdf: Callable[[Any], Any], q: Any, low: Any, high: Any) -> Any:
+    from scipy.optimize.elementwise import find_root
+
+    def excess(y: Any, rows: Any) -> Any:
+        """Of the `rows` that are still sought. Each has a distribution of its own."""
+        trial = np.array(high, float)
+        trial[rows] = y
+        return (cdf(trial) - q)[rows]
+
+    found = find_root(
+        excess, (low, high), args=(np.arange(len(q)),), tolerances={"xrtol": 1e-13}, maxiter=60
+    )
+    # With no change of sign, the answer is an end, as at a mass on zero.
+    return np.where(
+        found.f_bracket[0] >= 0, found.bracket[0], np.where(found.status == -1, high, found.x)
+    )
 
 
 def bracket(cdf: Callable[[Any], Any], q: Any, centre: Any, spread: Any) -> tuple[Any, Any]:
