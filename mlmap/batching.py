@@ -14,6 +14,7 @@ from mlmap.inference.problem import Options, Problem
 from mlmap.inference.result import Fit
 from mlmap.objective.base import Array
 from mlmap.objective.data import as_column
+from mlmap.objective.workers import serial_blas
 from mlmap.solvers.batched import MAX_SIZE
 from mlmap.solvers.progress import Progress
 
@@ -87,7 +88,7 @@ def padded_rows(rows: Sequence[Array], size: int, weights: Array | None) -> tupl
 
 def quietly(function: Callable[..., Any], *args: Any) -> Any:
     """Return the function's result or its complaint about the data, with no warning."""
-    with warnings.catch_warnings(action="ignore", category=FitWarning):
+    with warnings.catch_warnings(action="ignore", category=FitWarning), serial_blas():
         try:
             return function(*args)
         except (ValueError, TypeError) as error:

@@ -87,7 +87,8 @@ class Together:
         stack = self.stack
         stderr, served = np.zeros_like(stack.stderr), np.zeros(stack.count, bool)
         for places, members in self.reread() if self.is_solved.any() else ():
-            if not members.graph.shape(members.graph.outputs[0]):  # a total has no scores
+            has_scores = members.graph.shape(members.graph.outputs[0])  # which a total has not
+            if not (has_scores and self.is_solved[places].any()):
                 continue
             x, root, n = self.optima[places], self._roots[places], members.block.weights.sum(1)
             with np.errstate(all="ignore"):

@@ -336,6 +336,10 @@ class Held(Objective):
     def costly_curvature(self) -> bool:
         return self.size > 8 and self.whole.costly_curvature
 
+    @property
+    def hessian_cost(self) -> float:
+        return min(self.size, self.whole.hessian_cost)
+
 
 def is_even(weights: Array) -> bool:
     """Whether `weights` is one number above zero, broadcast to all rows: then none need be read."""

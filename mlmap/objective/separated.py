@@ -71,6 +71,10 @@ class Separated(FunctionLikelihood):
         return self.sum.costly_curvature
 
     @property
+    def hessian_cost(self) -> float:
+        return self.sum.hessian_cost
+
+    @property
     def caveat(self) -> str | None:  # ty: ignore[incompatible-property-override]
         return self.rest[0].caveat if self.rest else None
 

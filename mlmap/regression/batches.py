@@ -9,6 +9,7 @@ import pandas as pd
 from mlmap import batching
 from mlmap.inference.batch import Batch, Stack
 from mlmap.inference.problem import Options
+from mlmap.objective import devices
 from mlmap.priors.terms import depends_on_rows, with_priors
 from mlmap.regression.groups import Groups
 from mlmap.regression.model import Model
@@ -21,6 +22,7 @@ from mlmap.solvers.progress import Progress
 from mlmap.together import Together
 
 _FEW = 32  # members, below which single fits are too quick to be worth compiling a batch
+_LONG, _HEAVY = 10_000, 3e6  # of one member: rows, and rows times the square of its parameters
 
 
 class RegressionBatch(Batch):
@@ -79,6 +81,8 @@ def regress_many(
             problem = with_priors(model.problem, model.assignment(keywords.prior))
             if stack.count >= _FEW and batching.can_batch(problem, options):
                 for places, stacked in members.to_solve(model):
+                    if not _gain_by_company(stacked, options):
+                        continue
                     nobs, squares = stacked.block.weights.sum(1), model.is_least_squares
                     together.solve(places, stacked, problem, options, progress, nobs, squares)
                     stack.log_posterior[places] -= _unused_prior(keywords.prior, stacked)
@@ -90,6 +94,13 @@ def regress_many(
         batch = RegressionBatch(stack, members.labels, member, together.robust, notes)
         batch._n_coef = model.n_coef
         return batching.completed(batch, single, progress)
+
+
+def _gain_by_company(members: Members, options: Options) -> bool:
+    """Whether they are small. On the host, a large one does better with BLAS in a single fit."""
+    rows, size = members.block.weights.shape[1], members.start.shape[1]
+    small = rows <= _LONG and rows * size**2 <= _HEAVY
+    return small or devices.chosen(options.device, members.block.arrays) is not None
 
 
 def _unused_prior(prior: Any, members: Members) -> Any:

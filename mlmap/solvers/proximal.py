@@ -21,6 +21,7 @@ _FEW = 30  # coordinates, up to which all are in the working set
 _ROUGH = 0.05  # of the first step's gain, below which a set that will change again is left
 _JOINING = 100  # coordinates, at least, that may join the working set at once
 _BROAD = 800  # coordinates, past which factoring a Hessian costs many cheap gradients
+_DEAR = 100  # gradients, past which a Hessian costs more than a whole search without one
 
 
 class Reached(NamedTuple):
@@ -71,7 +72,7 @@ def proximal_newton(
     """Minimise from `point`.
 
     Newton's method runs on a working set, and all coordinates are looked at only to revise it.
-    A broad set of cheap columns takes quasi-Newton steps instead, unless all are to be `dense`.
+    A set whose Hessian is dear takes quasi-Newton steps instead, unless all are to be `dense`.
     """
     model, solved, value, count = None, False, np.inf, 0
     cheap = not (dense or objective.costly_curvature)
@@ -95,6 +96,7 @@ def proximal_newton(
             inner, part = objective.restricted(x, working), lasso.among(working)
             start = Point(x[working], point.value, point.gradient[working])
         broad = cheap and inner.size > _BROAD and not inner.bound_by_rows
+        broad |= not dense and inner.costly_curvature and inner.hessian_cost > _DEAR
         steps = (_without_hessian if broad else _newton)(inner, part, start, unit, progress, rough)
         free, solved = part.free(steps.point.x), not rough  # on this working set
         model = None if rough or steps.hessian is None else steps.hessian[free][:, free]
