@@ -151,6 +151,17 @@ def process(random, n):
     return f"Gaussian process, {n} points", log_likelihood, init, data
 
 
+def classifier(random, n, p=100, classes=10):
+    def log_likelihood(W, d):
+        chances = jax.nn.log_softmax(jnp.pad(d["X"] @ W, ((0, 0), (1, 0))))
+        return jnp.take_along_axis(chances, d["y"][:, None], 1)[:, 0]
+
+    X = columns(n, p, scaled=False)[0]
+    y = (X @ random.normal(0, 0.1, (p, classes)) + random.gumbel(size=(n, classes))).argmax(1)
+    name = f"softmax, {classes} classes, {n:,} × {p}"
+    return name, log_likelihood, np.zeros((p, classes - 1)), {"X": X, "y": y}
+
+
 def job(name, log_likelihood, init, data):
     layout, ready = Layout.of(init), jax.device_put(data)  # the peer gets the same coordinates
 
@@ -191,3 +202,4 @@ def jobs():
     yield job(*choices(random, 60_000))
     yield job(*hidden_states(random, 5000))
     yield job(*process(random, 500))
+    yield job(*classifier(random, 20_000))
