@@ -27,8 +27,8 @@ from mlmap.solvers.progress import Progress
 class Together:
     """Solves members for a `stack`, and remembers their optima.
 
-    `reread` stacks their rows again, each part with its places. `n_shared` of the free values do
-    not count as coefficients in small-sample corrections.
+    `reread` stacks again those that have scores, each part with its places. `n_shared` of the free
+    values do not count as coefficients in small-sample corrections.
     """
 
     def __init__(
@@ -87,8 +87,7 @@ class Together:
         stack = self.stack
         stderr, served = np.zeros_like(stack.stderr), np.zeros(stack.count, bool)
         for places, members in self.reread() if self.is_solved.any() else ():
-            has_scores = members.graph.shape(members.graph.outputs[0])  # which a total has not
-            if not (has_scores and self.is_solved[places].any()):
+            if not self.is_solved[places].any():
                 continue
             x, root, n = self.optima[places], self._roots[places], members.block.weights.sum(1)
             with np.errstate(all="ignore"):

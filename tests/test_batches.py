@@ -308,3 +308,9 @@ def test_a_member_unlike_the_rest_is_not_drawn_to_their_maximum(random):
     found = mlmap.fit_many(cauchy, 0.0, sets).params[5]
     assert_allclose(found, mlmap.fit(cauchy, 0.0, sets[5]).params, atol=1e-7)
     assert found < 1
+
+
+def test_a_total_has_no_robust_errors_in_a_ragged_batch():
+    batch = mlmap.fit_many(lambda m, y: -((y - m) ** 2).sum(), 0.0, [[1.0, 2.0], [1.0, 2.0, 4.0]])
+    with pytest.raises(ValueError, match="only a total"):
+        batch.stderr("HC0")

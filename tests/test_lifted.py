@@ -33,6 +33,7 @@ def data(random):
         "k": random.integers(3, size=N),
         "seen": random.random(N) < 0.7,
         "wide": random.normal(size=(N, 40)),
+        "none": np.zeros((N, 0), int),
         "df": 5.0,
         "stamp": 2**60 + np.arange(N),
     }
@@ -127,6 +128,7 @@ LIFTED = {
     "a total of picks": lambda w, d: jnp.take_along_axis(
         jax.nn.log_softmax(d["X"] @ w.reshape(4, 2)), d["k"][:, None] % 2, 1
     ).sum(),
+    "no dummies at all": lambda w, d: -jnp.cosh(line(w, d) + d["none"] @ w[:0]),
     "ten predictors and a matrix of targets": lambda w, d: (
         jax.nn.log_softmax(d["X"] @ w[np.arange(40) % 7].reshape(4, 10))[:, :2] * d["Z"]
     ).sum(1),

@@ -196,7 +196,7 @@ class Batch:
         stderr, dof = stack.stderr.copy(), stack.dof.copy()
         left = np.flatnonzero(stack.status != "invalid")
         if kind is None and cluster is None:
-            left = np.array(stack.waiting)
+            left = np.array(stack.waiting, int)
         elif kind in ("HC0", "HC1") and cluster is None and self._robust:
             served, stderr[served] = self._robust(kind)
             left = np.setdiff1d(left, served)

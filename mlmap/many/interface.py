@@ -111,7 +111,10 @@ def fit_many(
                 for chosen, members, rows in stacked(similar, program, traced, layout.start):
                     yield places[chosen], members, problem, rows
 
-    together = Together(stack, lambda: (part[:2] for part in parts()))
+    def with_scores() -> Iterator[tuple[Array, Members]]:
+        return ((at, members) for at, members, problem, _ in parts() if problem.likelihood.n_rows)
+
+    together = Together(stack, with_scores)
     with Progress(progress, total=len(sets)) as bar:
         for places, members, problem, rows in parts():
             together.solve(places, members, problem, options, bar, nobs or rows)

@@ -228,4 +228,7 @@ def _has_few_columns(array: Any) -> bool:
     """Whether `array` has a few numbers a row, which floats hold exactly."""
     if array.size > MAX_SLOTS * len(array) or array.dtype.kind not in "biuf":
         return False
-    return array.dtype.kind in "bf" or max(-int(array.min()), int(array.max())) <= 2**53
+    return (
+        array.dtype.kind in "bf"
+        or max(-int(array.min(initial=0)), int(array.max(initial=0))) <= 2**53
+    )

@@ -186,9 +186,8 @@ class Program:
         """Return ``part(1)``, even where ``jax.numpy`` takes another path for an axis of one."""
         if (one := self.part(1)) is not None:
             return one
-        rows = 1 + max(
-            max(aval.shape, default=0) for aval in self.whole.graph.avals
-        )  # unlike any axis
+        # At a length unlike that of any other axis, those that count rows are plain to see.
+        rows = 1 + max(max(aval.shape, default=0) for aval in self.whole.graph.avals)
         if (many := self.part(rows)) is None:
             return None
         graph = _proved.get((many.graph.key, at_length), lambda: at_length(many.graph, rows, 1))

@@ -48,6 +48,11 @@ class Prior:
         """Whether the scale is still to be chosen by evidence."""
         return False
 
+    @property
+    def _is_even(self) -> bool:
+        """Whether it has one setting of each kind, for however many values it covers."""
+        return not any(np.ndim(getattr(self, field.name)) for field in fields(self))
+
     @staticmethod
     def _smooth(value: Any, *settings: Any) -> Any:
         """Return the smooth part of the log-density."""

@@ -73,6 +73,7 @@ def conditioned(
     (design, offset), owners = _without_held(built, origin, free), built.order[free]
     raw, shift = design, np.zeros(design.width)
     if centre := centre and built.intercept and 0 not in held:
+        # Columns may be mixed only where they have no prior, and only then can one run away.
         pieces = [_centred(p, rotate) if isinstance(p, Dense) else p for p in design.pieces]
         for piece, part in zip(pieces, design.parts):
             shift[part] = getattr(piece, "shift", 0.0)

@@ -29,7 +29,7 @@ def can_condense(
     """Whether rows far outnumber columns, and matter only through their squared residuals."""
     observation, design = sample.spec.observation, built[sample.spec.family.first].design
     squares = observation.family is gaussian and observation.link == "identity"
-    alike = observation.is_plain and len(built) == 1
+    alike = _POWERS.keys() >= set(list(sample.columns)[1:]) and len(built) == 1
     if not (squares and alike and options.solver is None):
         return False
     # Sparse columns are cheap to multiply as they are, and a lasso reads only some columns.

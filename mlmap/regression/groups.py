@@ -98,7 +98,8 @@ def _owned(model: Model, lengths: Array) -> tuple[Array, Array]:
     spec, keywords, count = model.spec, model.keywords, len(lengths)
     groups = np.repeat(np.arange(count), lengths)
     owned = np.ones((count, len(model.layout.names)), bool)
-    only_drops = _treats_alike(keywords.prior) and keywords.fixed.keys() <= spec.family.links.keys()
+    even = keywords.prior is None or (isinstance(keywords.prior, Prior) and keywords.prior._is_even)
+    only_drops = even and keywords.fixed.keys() <= spec.family.links.keys()
     for name, recipe in spec.recipes.items():
         columns, by_treatment = recipe.owned(model.sample.table, groups, count)
         places = spec.places[name] + np.arange(len(model.labels[name]))
@@ -109,10 +110,3 @@ def _owned(model: Model, lengths: Array) -> tuple[Array, Array]:
         y = model.sample.columns["y"].astype(int)
         served &= levels_in(groups, count, y, len(spec.levels or ())).all(1)
     return owned, served
-
-
-def _treats_alike(prior: Any) -> bool:
-    """Whether a prior tells no coefficient from another, by name or by place."""
-    return prior is None or (
-        isinstance(prior, Prior) and not any(map(np.ndim, vars(prior).values()))
-    )

@@ -21,7 +21,6 @@ _FEW = 30  # coordinates, up to which all are in the working set
 _ROUGH = 0.05  # of the first step's gain, below which a set that will change again is left
 _JOINING = 100  # coordinates, at least, that may join the working set at once
 _BROAD = 800  # coordinates, past which factoring a Hessian costs many cheap gradients
-_DEAR = 100  # gradients, past which a Hessian costs more than a whole search without one
 
 
 class Reached(NamedTuple):
@@ -96,7 +95,7 @@ def proximal_newton(
             inner, part = objective.restricted(x, working), lasso.among(working)
             start = Point(x[working], point.value, point.gradient[working])
         broad = cheap and inner.size > _BROAD and not inner.bound_by_rows
-        broad |= not dense and inner.costly_curvature and inner.hessian_cost > _DEAR
+        broad |= not dense and inner.costly_curvature and inner.hessian_cost > _BROAD
         steps = (_without_hessian if broad else _newton)(inner, part, start, unit, progress, rough)
         free, solved = part.free(steps.point.x), not rough  # on this working set
         model = None if rough or steps.hessian is None else steps.hessian[free][:, free]

@@ -65,7 +65,8 @@ def minimise(
         point = approach(objective, point, unit, progress, manner, CLOSE / 100)
         whitener = whiten(point.hessian)
     # With rows enough for a subsample, one probe may confirm a seed in place of another Hessian.
-    for probing in (x is not start, False):  # each Hessian serves for many steps
+    from_subsample = x is not start
+    for probing in (from_subsample, False):  # each Hessian serves for many steps
         if whitener is None or np.sum((point.gradient @ whitener) ** 2) < CLOSE * unit:
             break
         enough = _nearly_exact(point) if probing else CLOSE * unit / 100
