@@ -8,7 +8,6 @@ from mlmap.solvers.interior import interior_point
 from mlmap.solvers.local import filled, scales
 
 _DAMPING = 1e-12  # the least, on a unit diagonal
-_PATIENCE = 10  # orthants, which cost about as much as an interior-point search
 
 
 def sparse_step(hessian: Array, gradient: Array, start: Array, strength: Array) -> Array:
@@ -19,9 +18,11 @@ def sparse_step(hessian: Array, gradient: Array, start: Array, strength: Array) 
     gradient, strength, origin = gradient / scale, strength / scale, start * scale
     first_gradient = gradient
     z, barred, tried = origin, np.zeros(len(start), bool), None
+    # So many orthants cost as much as an interior-point search, with its overhead on a small set.
+    patience = 10 + 4000 // max(len(z), 1)
     for count in range(100 + 10 * len(z)):
         if (
-            count == _PATIENCE
+            count == patience
             and (far := interior_point(hessian, gradient, z, strength)) is not None
         ):
             z, gradient, barred = far, first_gradient + hessian @ (far - origin), barred & False
