@@ -127,7 +127,8 @@ def split(
     regular[failing(whitened, None, np.flatnonzero(regular))] = False
     # Between levels that run opposite ways, a ridge through both looks like a shallow bowl.
     faint = (abs(values) >= DEAD) & (~regular | (values < WEAK))
-    within, through = _null_with(axes[current[axes] > 0], objective, point, directions[:, faint])
+    gone = axes[current[axes] > 0]
+    within, through = _null_with(gone, objective, point, scale, directions[:, faint])
     regular &= ~faint | (not through.size)
 
     journey, weak = point.x - origin, directions[:, ~regular]
@@ -140,7 +141,7 @@ def split(
 
 
 def _null_with(
-    gone: Array, objective: Objective, point: Point, faint: Array
+    gone: Array, objective: Objective, point: Point, scale: Array, faint: Array
 ) -> tuple[Array, Array]:
     """Return the ridges that need coordinates which are `gone`.
 
@@ -148,9 +149,7 @@ def _null_with(
     """
     size, within = len(point.x), faint[:, :0]
     if (root := whiten(point.hessian[np.ix_(gone, gone)])) is None:
-        values, directions = spectrum(
-            objective, point, filled(scales(point.hessian), point.x), gone
-        )
+        values, directions = spectrum(objective, point, scale, gone)
         root = directions[gone][:, values > DEAD] / np.sqrt(values[values > DEAD])
         within = directions[:, abs(values) < DEAD] / EPS**0.5
     if not (len(gone) and faint.size):

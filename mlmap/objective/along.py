@@ -41,14 +41,17 @@ def hessian(blocks: Blocks, basis: Array, bends: Callable[[int], Array]) -> Arra
     return found if (whole.diagonal() @ basis**2 <= _CANCELLING * found.diagonal()).all() else None
 
 
-def traces(blocks: Blocks, basis: Array, bends: Array) -> Array | None:
-    """Return the trace of ``basisᵀ H basis`` for each row's own H. `bends` may stop short."""
+def traces(blocks: Blocks, basis: Array, bends: Callable[[slice], Array]) -> Array | None:
+    """Return the trace of ``basisᵀ H basis`` for each row's own H, given the `bends` of any rows.
+
+    Those of the last pairs may be left out.
+    """
     cost = sum(count * design.pairing_cost for design, count, _ in blocks[0][0].predictors)
-    if basis.shape[1] < cost or len(basis) ** 2 > 100 * bends.shape[1]:
+    if basis.shape[1] < cost or len(basis) ** 2 > 100 * blocks[-1][1].stop:
         return None
 
     def against(matrix: Array) -> Array:
-        return np.concatenate(map_blocks(lambda b: b[0].traces(bends[:, b[1]], matrix), blocks))
+        return np.concatenate(map_blocks(lambda b: b[0].traces(bends(b[1]), matrix), blocks))
 
     covariance = basis @ basis.T
     found, uncoupled = against(covariance), against(np.diag(covariance.diagonal()))

@@ -134,12 +134,11 @@ class LinearLikelihood(Likelihood):
     def expand(self, x: Array) -> Point:
         return self._fold(x, 2, True)
 
-    def _bends(self, x: Array) -> tuple[Chain, Array]:
-        chain, rows = self.differentiated(x)
-        return chain, -rows[1 + self.density.n_slots :]
+    def _bends(self, x: Array, loaded: Chain | None = None) -> Array:
+        return -self._weighted(self._rows(x, 2, loaded)[1 + self.density.n_slots :])
 
     def curvature(self, x: Array) -> Curvature:
-        work = map_blocks(lambda block: (block.chain, block._bends(x)[1]), self.blocks)
+        work = map_blocks(lambda block: (block.chain, block._bends(x)), self.blocks)
 
         def summed(function: Callable[..., Array], *args: Any) -> Array:
             return fold_blocks(lambda item: function(*item, *args), work, np.add)
@@ -165,7 +164,8 @@ class LinearLikelihood(Likelihood):
 
     def _sketch(self, x: Array, share: float) -> Array:
         """Return the Hessian from a `share` of the rows, drawn in proportion to curvature."""
-        chain, bends = self._bends(x)
+        chain = self.chain.loaded()
+        bends = self._bends(x, chain)
         sizes = abs(bends)
         chance = np.minimum(share * np.mean(sizes / (sizes.mean(1)[:, None] + 1e-300), 0), 1.0)
         rows = np.flatnonzero(~(generator(0).random(self.n_rows) >= chance))  # NaN stays in

@@ -122,8 +122,12 @@ class Fitted:
         """Return the length of each row's move along `basis`: its standard error, for a root."""
         if not basis.size:
             return np.zeros(self.n_rows)
-        bends = [slopes[i] * slopes[j] for i, j in self.linear.density.pairs if i < len(slopes)]
-        if (variances := self.traces(basis, np.array(bends))) is not None:
+        pairs = [(i, j) for i, j in self.linear.density.pairs if i < len(slopes)]
+
+        def bends(rows: slice) -> Array:
+            return np.array([slopes[i, rows] * slopes[j, rows] for i, j in pairs])
+
+        if (variances := self.traces(basis, bends)) is not None:
             return np.sqrt(variances)
         lengths = [
             np.linalg.norm(
@@ -133,7 +137,7 @@ class Fitted:
         ]
         return np.concatenate(lengths)
 
-    def traces(self, basis: Array, bends: Array) -> Array | None:
+    def traces(self, basis: Array, bends: Callable[[slice], Array]) -> Array | None:
         """Return `along.traces` for a `basis` of natural values."""
         return None if self.curve else along.traces(self.linear.chains, basis[self.places], bends)
 

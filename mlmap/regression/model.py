@@ -102,7 +102,7 @@ class Model:
     @property
     def n_shared(self) -> int:
         """How many of the free values are the family's own, and alike in all rows."""
-        return sum(map(self.observation.size, self.observation.shared))
+        return self.observation.kernel(Observation.log_density).n_shared
 
     @property
     def is_least_squares(self) -> bool:

@@ -99,7 +99,7 @@ class SolvedRegression(Solved):
         def of(part: Model) -> Array:
             fitted, information = informed(part)
             natural, bends = self.layout.push(self.x, root), information[: k * (k + 1) // 2]
-            if (found := fitted.traces(natural, bends)) is not None:
+            if (found := fitted.traces(natural, lambda rows: bends[:, rows])) is not None:
                 return found
             leverages = np.zeros(fitted.n_rows)
             for rows, (i, j), bend, a, b in self._pairs(fitted, bends, root):
