@@ -14,6 +14,7 @@ from mlmap.regression.interface import regress
 
 try:
     from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+    from sklearn.linear_model import LinearRegression
     from sklearn.preprocessing import StandardScaler
     from sklearn.utils.multiclass import check_classification_targets
     from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
@@ -25,16 +26,33 @@ except ImportError as error:
 __all__ = ["Classifier", "Regressor"]
 
 
+_FEW_FLAT = 100  # directions
 _WEAK = 10.0  # a prior's scale for the effect of one standard deviation of a column
 
 
 def _shrink_along_ridge(record: Record, slopes: Array) -> None:
     """Move to the equally good estimate whose `slopes` are least, as scikit-learn's own are."""
-    if record.null.size:
+    if record.null.size and record.has_whole_ridge:
         ridge = record.null / np.linalg.norm(record.null, axis=0)
-        record.values = (
-            record.values - ridge @ np.linalg.lstsq(ridge[slopes], record.values[slopes])[0]
-        )
+        move = np.linalg.lstsq(ridge[slopes], record.values[slopes])[0]
+        record.values = record.values - ridge @ move
+
+
+def _shrink_by_rows(record: Record, places: Array, X: Any, weights: Array | None) -> bool:
+    """Do the same by finding the least slopes that give the same predictors, if they are found.
+
+    `places` has a line for each predictor, with its intercept first if it has one.
+    """
+    X, slopes = X.astype(float, copy=False), places[:, -X.shape[1] :]
+    X = X if weights is None else X[weights > 0]
+    lines, values = X @ record.values[slopes].T, record.values.copy()
+    least = LinearRegression(fit_intercept=places.size > slopes.size, tol=1e-12).fit(X, lines)
+    values[slopes] = least.coef_
+    values[places[:, 0]] += least.intercept_
+    # Columns of very different sizes can hide a direction from it.
+    same = abs(least.predict(X).reshape(lines.shape) - lines).max() <= 1e-8 * lines.std()
+    record.values = values if same else record.values
+    return bool(same)
 
 
 class _Estimator(BaseEstimator):
@@ -68,8 +86,13 @@ class _Estimator(BaseEstimator):
             self.fit_ = fit(prior=Normal(scale=np.tile(_WEAK / spread, shape[0])))
         elif self.fit_.status in FAILURES:
             raise FitError(self.fit_.message, self.fit_)
-        slopes = np.arange(len(self.fit_.coef)).reshape(shape)[:, has_intercept:].ravel()
-        _shrink_along_ridge(self.fit_._record, slopes)
+        record, places = self.fit_._record, np.arange(len(self.fit_.coef)).reshape(shape)
+        plain = not (record.has_prior or record.held[places].any())
+        large = record.null.shape[1] > _FEW_FLAT or not record.has_whole_ridge
+        if record.null.size and not (
+            plain and large and _shrink_by_rows(record, places, X, weights)
+        ):
+            _shrink_along_ridge(self.fit_._complete(), places[:, has_intercept:].ravel())
         coef = self.fit_.coef.to_numpy().reshape(shape)
         return coef if has_intercept else np.pad(coef, ((0, 0), (1, 0)))
 

@@ -140,3 +140,34 @@ def test_a_ridge_may_join_levels_that_run_opposite_ways(term, random):
     assert fit.flagged == ["Intercept"] * shifted + ["C(g)[T.3]", "C(g)[T.4]", fit.names[-1]]
     assert_allclose(fit.aic, plain.aic)
     assert_allclose(fit.table()[shifted:3], plain.table()[shifted:3], rtol=1e-6, atol=1e-9)
+
+
+@pytest.mark.usefixtures("either_verdict")
+def test_a_ridge_that_bends_has_its_rank(random):
+    users, items, rank = 150, 60, 3
+    u, i = random.integers(users, size=5000), random.integers(items, size=5000)
+    y = (random.normal(size=(users, rank))[u] * random.normal(size=(items, rank))[i]).sum(1)
+    init = {"U": random.normal(0, 0.1, (users, rank)), "V": random.normal(0, 0.1, (items, rank))}
+
+    def log_likelihood(params, data):
+        return -((data[2] - (params["U"][data[0]] * params["V"][data[1]]).sum(1)) ** 2) / 2
+
+    data = (u, i, y + random.normal(size=5000))
+    fit = mlmap.fit(log_likelihood, init, data, log_prior=mlmap.priors.Normal(scale=1.0))
+    expected = (users + items) * rank - 3  # less the rotations
+    assert fit.status == "unidentified" and fit.n_params == expected
+    assert np.isnan(fit.table()["stderr"]).all() and fit.n_params == expected
+
+
+@pytest.mark.usefixtures("either_verdict")
+@pytest.mark.parametrize(
+    ("shape", "scale"), [((30, 5), 1e7), ((60, 200), 1e5), ((30, 1500), 10.0), ((30, 700), 1e3)]
+)
+def test_a_weak_prior_holds_separable_rows(random, shape, scale):
+    X = random.normal(size=shape)
+    y = X[:, 0] > 0
+    fit = mlmap.regress(X, y, "bernoulli", prior=mlmap.priors.Normal(scale=scale))
+    assert fit.converged
+    signs, coef = 2 * y - 1, fit.coef.to_numpy()
+    residuals = signs / (1 + np.exp(signs * (coef[0] + X @ coef[1:])))
+    assert_allclose(scale**2 * residuals @ X, coef[1:], atol=1e-3 * abs(coef).max())

@@ -44,3 +44,15 @@ def test_sparse_classifier_matches_logistic_regression():
     theirs = LogisticRegression(solver="newton-cholesky", tol=1e-12).fit(X, y == 1)
     assert_allclose(ours.coef_, theirs.coef_, rtol=1e-7)
     assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), rtol=1e-7)
+
+
+@pytest.mark.filterwarnings("ignore::mlmap.FitWarning")
+@pytest.mark.parametrize("intercept", [True, False])
+def test_more_columns_than_rows_give_the_least_coefficients(random, intercept):
+    X, y = random.normal(2, 1, (20, 3100)) * random.uniform(1, 5, 3100), random.normal(size=20)
+    weights = np.arange(20) % 3
+    model = Regressor(fit_intercept=intercept).fit(X, y, weights)
+    X, y = X[weights > 0], y[weights > 0]
+    least = np.linalg.pinv(X - intercept * X.mean(0), 1e-10) @ y
+    assert_allclose(model.coef_, least, atol=1e-10)
+    assert_allclose(model.predict(X), y, atol=1e-8)

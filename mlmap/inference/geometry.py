@@ -1,23 +1,24 @@
 """Measure the shape of an objective around a stopping point, knowing nothing of the model."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from mlmap.objective.base import Array, Curvature, Objective, Point, unit_columns
+from mlmap.objective.base import Array, Objective, Point, placed, unit_columns
 from mlmap.objective.roots import WEAK, pivoted_roots, whiten
 from mlmap.randomness import generator
-from mlmap.solvers.conjugate import Preconditioner, conjugate_gradients
 from mlmap.solvers.local import (
     DEAD,
     EPS,
-    Solution,
     Spectrum,
     filled,
     is_quadratic,
     matches,
+    measure,
     probe_lengths,
+    scaled_hessian,
     scales,
     signs,
     spectrum,
@@ -27,6 +28,7 @@ from mlmap.solvers.trust_region import Model
 
 FADED = 0.03  # of its peak: a scale that has fallen this far is suspect
 _FLAT = 1e-18  # scaled curvature that the rounding of a wide factor can leave where there is none
+_SLIGHT = 1e-4  # scaled curvature that the last slope of a search can leave, at most
 
 
 class Split(NamedTuple):
@@ -45,9 +47,29 @@ def jitter(objective: Objective, point: Point) -> Array:
     return np.nan_to_num([objective.slope(point.x + n).gradient - point.gradient for n in nudges])
 
 
-def own_spectrum(objective: Objective, point: Point) -> Spectrum:
-    """Return the `spectrum` of the Hessian on a unit diagonal."""
-    return spectrum(objective, point, filled(scales(point.hessian), point.x))
+def own_spectrum(objective: Objective, point: Point, among: Array | None = None) -> Spectrum:
+    """Return the `spectrum` of the Hessian on a unit diagonal, or for a wide one its like.
+
+    There eigenvalues take thirty times as long as a pivoted factor. That gives the strong
+    directions, which are then uncorrelated but not at right angles.
+    """
+    scale = filled(scales(point.hessian), point.x)
+    among = np.arange(len(scale)) if among is None else among
+    if len(among) <= WIDE:
+        return spectrum(objective, point, scale, among)
+    root, rest = pivoted_roots(scaled_hessian(point, scale, among), WEAK)
+    lengths = np.linalg.norm(root, axis=0)
+    values = np.concatenate([lengths**-2, np.zeros(rest.shape[1])])
+    directions = np.hstack([root / lengths, rest / np.linalg.norm(rest, axis=0)])
+    directions = placed(directions, among, len(scale)) / scale[:, None]
+    strong, weak = np.hsplit(directions, [len(lengths)])
+    curvature = objective.curvature(point.x)
+    probe = weak @ generator(0).standard_normal((weak.shape[1], 1))
+    if abs(np.vdot(probe, curvature.times(probe))) > _FLAT * weak.shape[1]:
+        weak -= strong @ (strong.T @ curvature.times(weak) * lengths[:, None] ** 2)
+        weak[:] = np.linalg.qr(weak * scale[:, None])[0] / scale[:, None]
+        measure(curvature, (values, directions), np.arange(len(lengths), len(values)))
+    return values, directions
 
 
 def yardsticks(point: Point, own: Spectrum) -> Array:
@@ -55,30 +77,45 @@ def yardsticks(point: Point, own: Spectrum) -> Array:
     return Model.of(own, point, filled(scales(point.hessian), point.x)).root
 
 
-def placed(directions: Array, among: Array, size: int) -> Array:
-    """Return directions `among` some coordinates as directions among all."""
-    if len(among) == size:
-        return directions
-    whole = np.zeros((size, directions.shape[1]))
-    whole[among] = directions
-    return whole
+def by_rank(objective: Objective, point: Point, level: bool = False) -> tuple[Array, Array]:
+    """Return the directions with curvature, one standard error long, and those with none.
 
-
-def by_rank(objective: Objective, point: Point) -> tuple[Array, Array]:
-    """Return the directions with curvature, one standard error long, and those with none."""
-    root = whiten(point.hessian)
-    if root is not None:
+    Along a ridge that bends, any slope that is left shows as curvature. So on one that is known
+    to be `level`, a weak direction counts only if it proves to be a bowl.
+    """
+    if not level and (root := whiten(point.hessian)) is not None:
         return root, root[:, :0]
-    if objective.size > WIDE:  # where eigenvalues take thirty times as long as a factor
-        scale = filled(scales(point.hessian), point.x)[:, None]
-        root, rest = (d / scale for d in pivoted_roots(point.hessian / scale / scale.T, WEAK))
-        probe = rest @ generator(0).standard_normal((rest.shape[1], 1))
-        bend = np.vdot(probe, objective.curvature(point.x).times(probe))
-        if abs(bend) < _FLAT * rest.shape[1]:
-            return root, rest / EPS**0.5
     values, directions = own_spectrum(objective, point)
     curved = values > DEAD
-    return directions[:, curved] / np.sqrt(values[curved]), directions[:, ~curved] / EPS**0.5
+    directions /= np.sqrt(np.where(curved, values, 1.0))
+    doubted = np.flatnonzero(curved & (values < _SLIGHT) & level)
+    failing = _failing(objective, point, directions, None, doubted, 1.0, [])
+    directions[:, failing] *= np.sqrt(values[failing])
+    curved[failing] = False
+    return directions[:, curved], directions[:, ~curved] / EPS**0.5
+
+
+def _failing(
+    objective: Objective,
+    point: Point,
+    basis: Array,
+    model: Array | None,
+    among: Array,
+    unit: float,
+    noise: Array | Sequence[Array],
+) -> list[int]:
+    """Find by halving the columns along which `model`, the Hessian in that basis, fails."""
+
+    def within(among: Array) -> list[int]:
+        columns = basis[:, among]
+        lengths = probe_lengths(abs(np.array([point.gradient, *noise]) @ columns).max(), unit)
+        part = None if model is None else model[np.ix_(among, among)]
+        if is_quadratic(objective, point, columns, lengths, part):
+            return []
+        halves = np.array_split(among, 2)
+        return list(among) if len(among) == 1 else [i for half in halves for i in within(half)]
+
+    return within(among) if len(among) else []
 
 
 def split(
@@ -97,30 +134,14 @@ def split(
     """
     size, current = objective.size, scales(point.hessian)
     scale = filled(current, point.x)
-
-    def failing(basis: Array, model: Array | None, among: Array) -> list[int]:
-        """Find by halving the columns along which `model`, the Hessian in that basis, fails."""
-        if not len(among):
-            return []
-        columns = basis[:, among]
-        lengths = probe_lengths(abs(np.vstack([point.gradient, noise]) @ columns).max(), unit)
-        part = None if model is None else model[np.ix_(among, among)]
-        if is_quadratic(objective, point, columns, lengths, part):
-            return []
-        halves = np.array_split(among, 2)
-        return (
-            list(among)
-            if len(among) == 1
-            else [i for h in halves for i in failing(basis, model, h)]
-        )
-
+    failing = partial(_failing, objective, point, unit=unit, noise=noise)
     curved = np.flatnonzero(point.hessian.diagonal() > 0)
     left = np.setdiff1d(curved, _run_away(objective, point, peak, unit, noise))
     faded = failing(np.diag(1 / scale), point.hessian / scale / scale[:, None], left)
     rest = np.setdiff1d(left, faded)
     axes = np.setdiff1d(np.arange(size), rest)
 
-    values, directions = spectrum(objective, point, scale, rest) if len(axes) else own
+    values, directions = own_spectrum(objective, point, rest) if len(axes) else own
     basis = directions / np.sqrt(np.maximum(abs(values), EPS))
     whitened = directions / np.sqrt(np.maximum(values, DEAD))
     regular = values > DEAD
@@ -128,7 +149,7 @@ def split(
     # Between levels that run opposite ways, a ridge through both looks like a shallow bowl.
     faint = (abs(values) >= DEAD) & (~regular | (values < WEAK))
     gone = axes[current[axes] > 0]
-    within, through = _null_with(gone, objective, point, scale, directions[:, faint])
+    within, through = _null_with(gone, objective, point, directions[:, faint])
     regular &= ~faint | (not through.size)
 
     journey, weak = point.x - origin, directions[:, ~regular]
@@ -141,7 +162,7 @@ def split(
 
 
 def _null_with(
-    gone: Array, objective: Objective, point: Point, scale: Array, faint: Array
+    gone: Array, objective: Objective, point: Point, faint: Array
 ) -> tuple[Array, Array]:
     """Return the ridges that need coordinates which are `gone`.
 
@@ -149,7 +170,7 @@ def _null_with(
     """
     size, within = len(point.x), faint[:, :0]
     if (root := whiten(point.hessian[np.ix_(gone, gone)])) is None:
-        values, directions = spectrum(objective, point, scale, gone)
+        values, directions = own_spectrum(objective, point, gone)
         root = directions[gone][:, values > DEAD] / np.sqrt(values[values > DEAD])
         within = directions[:, abs(values) < DEAD] / EPS**0.5
     if not (len(gone) and faint.size):
@@ -167,16 +188,17 @@ def _run_away(objective: Objective, point: Point, peak: Array, unit: float, nois
     """
     scale = scales(point.hessian)
     among = np.flatnonzero((point.hessian.diagonal() > 0) & (scale < FADED * peak))
-    among = among[_uncoupled(point.hessian[np.ix_(among, among)])]
-    return _fail_downhill(objective, point, scale, among, unit, noise, lambda move: move)
+    among = among[uncoupled(point.hessian[np.ix_(among, among)])]
+    return fail_downhill(objective, point, scale, among, unit, noise, lambda move: move)
 
 
-def _uncoupled(hessian: Array) -> Array:
+def uncoupled(hessian: Array) -> Array:
+    """Return which coordinates have next to no curvature in common with the others."""
     scale = scales(hessian)
     return (abs(hessian) / scale / scale[:, None]).sum(1) < 1.1
 
 
-def _fail_downhill(
+def fail_downhill(
     objective: Objective,
     point: Point,
     scale: Array,
@@ -188,111 +210,19 @@ def _fail_downhill(
     """Move these coordinates at once, and return those whose slopes never change as `forecast`."""
     slopes = np.array([point.gradient, *noise])[:, among] / scale[among]
     move, fails = np.where(slopes[0] > 0, -0.7, 0.7), np.ones(len(among), bool)
-    expected = forecast(move) if len(among) else move
+    expected, size = forecast(move) if len(among) else move, abs(move)
+    if (coupling := abs(expected) / size).max(initial=0.0) > 2:
+        # Moves that add up in the rows would leave any quadratic model behind.
+        move = move / np.maximum(coupling / 2, 1.0)
+        expected = forecast(move)
     for length in probe_lengths(abs(slopes).max(initial=0.0), unit):
         if fails.any():
             x = point.x.copy()
             x[among] += length * move / scale[among]
             change = (objective.slope(x).gradient[among] / scale[among] - slopes[0]) / length
             # A NaN shows nothing, unless it cannot be another coordinate's doing.
-            fails &= np.where(np.isnan(change), len(among) == 1, ~matches(change, expected, move))
+            fails &= np.where(np.isnan(change), len(among) == 1, ~matches(change, expected, size))
     return among[fails]
-
-
-def split_wide(
-    objective: Objective, solution: Solution, origin: Array, unit: float, tolerance: float
-) -> Split | bool:
-    """Test a wide problem without its dense Hessian: True for a strict minimum, False for none.
-
-    In between, one loose direction stands for all the coordinates that have run away, and one
-    for whatever is loose among the rest.
-    """
-    point, guide = solution.point, solution.preconditioner or Preconditioner()
-    curvature = objective.curvature(point.x)
-    current = np.sqrt(abs(curvature.diagonal()))
-    scale = filled(current, point.x)
-    slopes = point.gradient / scale
-    newton = conjugate_gradients(
-        curvature, scale, slopes, max(np.linalg.norm(slopes) / 10, 1e-9), 1e6, guide
-    )
-    if not 2 * newton.gain <= tolerance**2:
-        return False
-    faded = np.flatnonzero(current < FADED * solution.peak)
-
-    def forecast(move: Array) -> Array:
-        """Return the slopes' change. One with no curvature left is given a change that it lacks."""
-        direction = np.bincount(faded, move, len(scale)) / scale
-        return np.where(current > 0, curvature.times(direction[:, None])[:, 0] / scale, 1.0)[faded]
-
-    axes = _fail_downhill(objective, point, scale, faded, unit, [], forecast)
-    gone = np.isin(np.arange(len(scale)), axes)
-    other, null = _loose_among(~gone, objective, point, curvature, scale, unit, guide)
-    loose = np.column_stack([gone, other]) / scale[:, None]
-    if not (present := loose.any(0)).any():
-        return True
-    travel = np.where(gone | ((other != 0) & (not null)), point.x - origin, 0.0)
-    return Split(loose[:, :0], loose[:, present], loose[:, present & [False, null]], axes, travel)
-
-
-def split_apart(point: Point, peak: Array, rough: Split) -> Split | None:
-    """Return a `split_wide` in full, with no eigenvalues, if its axes are all that is loose."""
-    axes, size = rough.axes, len(point.x)
-    rest = np.delete(np.arange(size), axes)
-    doubted = rough.loose.any(1) | (scales(point.hessian) < FADED * peak)
-    if doubted[rest].any() or not _uncoupled(point.hessian[np.ix_(axes, axes)]).all():
-        return None
-    if (root := whiten(point.hessian[np.ix_(rest, rest)])) is None:
-        return None
-    loose = unit_columns(size, axes) * rough.loose[:, :1]
-    return rough._replace(regular=placed(root, rest, size), loose=loose)
-
-
-def flat_directions(objective: Objective, x: Array, among: Array, unit: float) -> Iterator[Array]:
-    """Yield independent flat directions `among` some coordinates, without a dense Hessian.
-
-    One coordinate of each is held in the search for the next. The first is a blend of them all.
-    """
-    point, curvature = objective.slope(x), objective.curvature(x)
-    scale, free = filled(np.sqrt(abs(curvature.diagonal())), x), np.isin(np.arange(len(x)), among)
-    while True:
-        loose, flat = _loose_among(free, objective, point, curvature, scale, unit, Preconditioner())
-        if not flat:
-            return
-        yield loose / scale
-        free[abs(loose).argmax()] = False
-
-
-def _loose_among(
-    free: Array,
-    objective: Objective,
-    point: Point,
-    curvature: Curvature,
-    scale: Array,
-    unit: float,
-    guide: Preconditioner,
-) -> tuple[Array, bool]:
-    """Return a scaled loose direction in the `free` coordinates, or zeros, and if it is flat.
-
-    Conjugate gradients can match a random right-hand side only if no direction is flat or curves
-    down, and the solution is ruled by the weakest directions, so it makes a good probe.
-    """
-
-    def times(along: Array) -> Array:
-        inner = curvature.times(along * free[:, None])
-        return np.where(free[:, None], inner, along * scale[:, None] ** 2)
-
-    move = free * signs(len(free)) * generator(0).choice([-1.0, 1.0], len(free))
-    held = curvature._replace(times=times)
-    answer = conjugate_gradients(held, scale, -move, 0.01, np.inf, guide)
-    loose, slopes = answer.residual * free, point.gradient / scale
-    if answer.solved:
-        for length in probe_lengths(abs(slopes * free).max(), unit):
-            x = point.x + length * free * answer.move / scale
-            change = (objective.slope(x).gradient / scale - slopes) / length
-            if not (wrong := free & ~matches(change, move, move)).any():
-                break
-        loose = answer.move * wrong
-    return np.where(abs(loose) > 1e-3 * abs(loose).max(), loose, 0.0), not answer.solved
 
 
 Shape = Literal["level", "one_sided", "plateau", "flat_bottomed", "downhill"]
@@ -371,7 +301,7 @@ def spike_coordinates(objective: Objective, point: Point, origin: Array, unit: f
         return objective.slope(x).value - point.value
 
     most = 1e3 * abs(objective.slope(origin).value - point.value)
-    if point.hessian is None:  # too many to try, so the curvature rules out those that are pinned
+    if len(journey) > WIDE:  # too many to try, so the curvature rules out those that are pinned
         moved &= ~(abs(objective.curvature(point.x).diagonal()) * journey**2 > 1e6 * most)
 
     def carried(i: Any) -> bool:

@@ -59,6 +59,26 @@ def short_of_rounding(
     return outcome if pinned.verdict.failed else _as_edge(problem, pinned, axes)
 
 
+def is_held(problem: Problem, outcome: Outcome) -> bool:
+    """Whether what seemed to run away is pulled back further out, as by a very weak prior."""
+    verdict, x = outcome.verdict, outcome.x
+    if verdict.loose is None or verdict.cause == "exact":
+        return False
+    gone = verdict.axes if len(verdict.axes) else np.flatnonzero(verdict.loose.any(1))
+
+    def pulls_back(onward: Array) -> bool:
+        beyond = problem.objective.slope(x + onward)
+        pulls = (beyond.gradient * onward)[gone]
+        if not (beyond.value < outcome.value + 0.01 and (pulls > 0).mean() > 0.75):
+            return False
+        # A parabola pulls half as much again at three times the distance, and rounding does not.
+        further = (problem.objective.slope(x + 2 * onward).gradient * onward)[gone]
+        return bool((abs(further - 1.5 * pulls) < 0.1 * pulls).mean() > 0.75)
+
+    journey = x - problem.layout.start
+    return pulls_back(np.bincount(gone, journey[gone], len(x))) or pulls_back(journey)
+
+
 def _doubted(problem: Problem, outcome: Outcome) -> Array:
     """Return the coordinates along which rounding could have led to this verdict."""
     verdict, doubted = outcome.verdict, np.zeros(len(outcome.x), bool)

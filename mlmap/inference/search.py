@@ -7,7 +7,7 @@ import numpy as np
 
 from mlmap.inference.kinked import by_proximal, by_rounding
 from mlmap.inference.problem import Options, Problem
-from mlmap.inference.runaway import short_of_rounding
+from mlmap.inference.runaway import is_held, short_of_rounding
 from mlmap.inference.verdict import Outcome, Verdict, judge
 from mlmap.objective.base import Array, Objective, Point
 from mlmap.objective.roots import whiten
@@ -33,6 +33,7 @@ _RETRIES = (
     (Manner.CAUTIOUS, 0.2),
     (Manner.WARY, 0.3),
 )
+_FINE = 1e-10  # nats: the unit of a search whose whole loss may be tiny
 _LONG_PATH = 20  # steps
 _LEVEL = 1e-5  # nats a row: well above what rounding hides of the way to an edge
 _PATIENCE = 6000  # steps, after which there are no more retries
@@ -225,16 +226,23 @@ def _by_newton(
     """Minimise from `near` or the start, but no further than the function keeps its digits."""
     found = _until_judged(problem, progress, manner, near)
     solve = partial(_until_judged, progress=progress, manner=Manner.BOLD)
+    if is_held(problem, found):
+        closer = solve(problem, near=found.x, unit=_FINE)
+        found = closer if closer.verdict.cause == "converged" else found
     return short_of_rounding(problem, found, solve)
 
 
 def _until_judged(
-    problem: Problem, progress: Progress, manner: Manner, near: Array | None = None
+    problem: Problem,
+    progress: Progress,
+    manner: Manner,
+    near: Array | None = None,
+    unit: float | None = None,
 ) -> Outcome:
     """Minimise, and go on from any better place that the verdict finds."""
     objective, x, explored = problem.objective, problem.start if near is None else near, False
     warm = problem.warm or near is not None
-    unit, peak, value = None, np.zeros(len(x)), np.inf
+    peak, value = np.zeros(len(x)), np.inf
     for attempt in range(_ESCAPES):
         before = progress.count
         try:

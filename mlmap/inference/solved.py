@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mlmap.errors import choose
-from mlmap.inference import geometry, messages, wald
+from mlmap.inference import geometry, messages, wald, wide
 from mlmap.inference.problem import Problem
 from mlmap.inference.record import Errors, Record, inestimable, length
 from mlmap.inference.sandwich import by_cluster, by_row, check_clusters
 from mlmap.inference.verdict import Outcome
-from mlmap.objective.base import Array, Objective, require_dense, unit_columns
+from mlmap.objective.base import Array, Objective, placed, require_dense, unit_columns
 from mlmap.objective.roots import square_root
 from mlmap.objective.team import Team
 from mlmap.objective.workers import serial_blas
@@ -75,7 +75,7 @@ class Solved:
         """Return directions over the active coordinates as directions over all."""
         if directions is None:
             return np.zeros((self.layout.size, 0))
-        return geometry.placed(directions, self.free, self.layout.size)
+        return placed(directions, self.free, self.layout.size)
 
     @cached_property
     def _curved(self) -> tuple[Array, Objective]:
@@ -95,8 +95,8 @@ class Solved:
             return verdict.root, verdict.null
         require_dense(len(self.free))
         kept, active = self._curved
-        found = geometry.by_rank(active, active.expand(self.x[self.free[kept]]))
-        root, null = (geometry.placed(part, kept, len(self.free)) for part in found)
+        found = geometry.by_rank(active, active.expand(self.x[self.free[kept]]), verdict.is_level)
+        root, null = (placed(part, kept, len(self.free)) for part in found)
         return root, null if null.size and verdict.has_ridge else verdict.null
 
     @cached_property
@@ -134,7 +134,9 @@ class Solved:
         kept, active = self._curved
         if len(kept) > self.problem.likelihood.length:
             return self.n_identified
-        flat = geometry.flat_directions(active, self.x[self.free[kept]], np.arange(len(kept)), 1.0)
+        flat = wide.flat_directions(
+            active, self.x[self.free[kept]], np.arange(len(kept)), 1.0, self.verdict.is_level
+        )
         with np.errstate(all="ignore"), serial_blas():
             count = sum(1 for _ in islice(flat, _FEW_FLAT + 1))
         return self.n_identified if count > _FEW_FLAT else len(self.free) - max(count, 1)

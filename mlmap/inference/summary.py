@@ -49,7 +49,8 @@ def render(status: str, verdict: str, lines: list[str], table: pd.DataFrame) -> 
 
 def facts(record: Record, aic: float, bic: float) -> str:
     """Return the size and the scores of a fit in one line."""
-    parts = [f"{record.n_params:,} parameter{'s' * (record.n_params != 1)}"]
+    bound = "" if record.has_whole_ridge else "at most "
+    parts = [f"{bound}{record.n_params:,} parameter{'s' * (record.n_params != 1)}"]
     if record.nobs is not None:
         parts.insert(0, f"{record.nobs:,.12g} row{'s' * (record.nobs != 1)}")
     parts.append(f"log-likelihood {record.log_likelihood:.7g}")

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlmap.inference import geometry
+from mlmap.inference import geometry, wide
 from mlmap.inference.problem import Problem
-from mlmap.objective.base import Array, Held, Objective, Point
+from mlmap.objective.base import Array, Held, Objective, Point, placed
 from mlmap.objective.roots import whiten
 from mlmap.solvers.local import (
     Solution,
@@ -71,6 +71,11 @@ class Verdict:
         return self.null is not None and self.null.size > 0
 
     @property
+    def is_level(self) -> bool:
+        """Whether the objective stays level along every direction that is no bowl."""
+        return self.status == "unidentified"
+
+    @property
     def is_sketch(self) -> bool:
         """Whether, for want of a dense Hessian, one direction stands for the whole ridge."""
         return self.root is None and self.has_ridge
@@ -109,7 +114,7 @@ def judge(
     if len(axes := case.separating(point)):
         return Verdict("separated", axes=axes)
     if point.hessian is None and objective.size > WIDE:
-        found = geometry.split_wide(objective, solution, case.origin, unit, case.tolerance)
+        found = wide.split_wide(objective, solution, case.origin, unit, case.tolerance)
         if found is True:
             return Verdict("converged")
         if objective.size > _MAX_DIAGNOSIS:
@@ -117,7 +122,7 @@ def judge(
                 return case.spike(point) if case.has_diverged(point) else case.stalled(point)
             return case.stationary(point, found)
         point = objective.expand(point.x)
-        if found and (parts := geometry.split_apart(point, solution.peak, found)):
+        if found and (parts := wide.split_apart(point, solution.peak, found)):
             return case.stationary(point, parts)
     return case.dense(
         objective.expand(point.x) if point.hessian is None else point, solution.passed
@@ -252,12 +257,12 @@ class _Case:
         """Find what an exact fit leaves undetermined. `backed` has its `axes` at their start."""
         rest = np.setdiff1d(np.arange(len(point.x)), axes)
         if len(rest) > _MAX_DIAGNOSIS:
-            first = next(geometry.flat_directions(self.objective, backed, rest, self.unit), None)
+            first = next(wide.flat_directions(self.objective, backed, rest, self.unit), None)
             null = np.zeros((len(backed), 0)) if first is None else first[:, None]
             return Verdict("exact", None, null, null, axes)
         held = self.objective.restricted(point.x, rest)
         found = geometry.by_rank(held, held.expand(point.x[rest]))
-        root, null = (geometry.placed(part, rest, len(point.x)) for part in found)
+        root, null = (placed(part, rest, len(point.x)) for part in found)
         return Verdict("exact", root, null, null, axes)
 
     def stalled(self, point: Point) -> Verdict:

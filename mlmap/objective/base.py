@@ -379,6 +379,15 @@ def unit_columns(size: int, index: Array) -> Array:
     return columns
 
 
+def placed(directions: Array, among: Array, size: int) -> Array:
+    """Return directions `among` some coordinates as directions among all."""
+    if len(among) == size:
+        return directions
+    whole = np.zeros((size, directions.shape[1]))
+    whole[among] = directions
+    return whole
+
+
 def require_dense(size: int) -> None:
     """Refuse a dense matrix over `size` parameters that would exhaust memory."""
     if size > MAX_DENSE:

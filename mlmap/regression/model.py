@@ -210,7 +210,7 @@ class Model:
         (design, _, offset), line = self.predictor(first), link.forward(y)
         if self._condensed and (found := self._condensed.least_squares()):
             start, residuals = found[0], found[1] * np.array([-1.0, 1.0])
-        elif 0 < design.width <= WIDE:
+        elif starts.is_small(design):
             start, residuals = starts.least_squares(
                 design, line if offset is None else line - offset
             )

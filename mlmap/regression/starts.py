@@ -12,6 +12,7 @@ from mlmap.objective.design import Design
 from mlmap.objective.roots import damped_solver
 from mlmap.regression.observation import Observation
 from mlmap.regression.sample import Sample
+from mlmap.solvers.strategy import WIDE
 
 _GUESS_ROWS, _FITTED_ROWS = 512, 2000
 _ONTO_THE_LINE = (("positive", "log"), ("unit", "logit"))
@@ -113,11 +114,19 @@ def is_exact(sigma: Any, y: Array) -> Any:
     return sigma <= 1e-9 * abs(y[..., :2000]).max(-1)
 
 
+def is_small(design: Design) -> bool:
+    """Whether `least_squares` is quick, as the rows or the columns are few."""
+    few_rows = design.n_rows <= WIDE and design.width <= 2 * design.dense_width
+    return design.width > 0 and (design.width <= WIDE or few_rows)
+
+
 def least_squares(design: Design, target: Array) -> tuple[Array, Array]:
     """Return the coefficients that come nearest `target` on a spread of rows, and the residuals."""
     rows = slice(0, None, max(design.n_rows // max(_FITTED_ROWS, 20 * design.width), 1))
     matrix, target = design.take(rows).toarray(), target[rows]
-    solve, coefficients = damped_solver(matrix.T @ matrix), np.zeros(design.width)
+    wide, coefficients = len(matrix) < design.width, np.zeros(design.width)
+    solve = damped_solver(matrix @ matrix.T if wide else matrix.T @ matrix)
     for _ in range(2):  # the second round undoes the ridge and the rounding of the first
-        coefficients += solve((target - matrix @ coefficients) @ matrix)
+        residuals = target - matrix @ coefficients
+        coefficients += solve(residuals) @ matrix if wide else solve(residuals @ matrix)
     return coefficients, target - matrix @ coefficients

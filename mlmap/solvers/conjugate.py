@@ -6,12 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from mlmap.objective.base import Array, Curvature, Objective, Point
-from mlmap.solvers.local import EPS, Solution, filled
+from mlmap.solvers.local import EPS, Solution, filled, is_crawl
 from mlmap.solvers.progress import Progress
 from mlmap.solvers.trust_region import resized
 
 _MAX_STEPS = 500
 _CLOSE = 1e-10
+_DOUBTS = 8  # steps too slight for the value to judge, which left the slope as steep
 _TRIAL = 5  # products, at least, that show the pace
 _DIGITS, _GUIDED = 8, 25  # that a whole fit gains, and the products that a guided one takes
 
@@ -95,7 +96,7 @@ def newton_cg(
     objective: Objective, point: Point, unit: float, progress: Progress, bold: bool = False
 ) -> Solution:
     """Minimise from `point`."""
-    preconditioner, surprise = Preconditioner(), np.inf
+    preconditioner, surprise, doubts = Preconditioner(), np.inf, 0
     peak, radius, first = np.zeros(objective.size), 0.0, 0.0
     for _ in range(_MAX_STEPS):
         curvature = objective.curvature(point.x)
@@ -117,15 +118,19 @@ def newton_cg(
             trial = objective.slope(x)
             ratio = (point.value - trial.value) / step.gain if trial.finite else -np.inf
             if step.gain < 1e3 * EPS * max(abs(point.value), unit):  # the value cannot judge this
-                if not np.linalg.norm(trial.gradient / scale) < 0.9 * size:
+                if np.linalg.norm(trial.gradient / scale) < 0.9 * size:
+                    ratio = 1.0
+                elif (doubts := doubts + 1) <= _DOUBTS and trial.finite:
+                    ratio = (point.gradient + trial.gradient) @ (point.x - x) / 2 / step.gain
+                else:
                     return Solution(point, peak, preconditioner=preconditioner)
-                ratio = 1.0
             radius = float(resized(radius, step.length, ratio))
             if ratio > 1e-4:
                 break
+        crawls = is_crawl(point, trial, current)
         # Where the model forecast the slope well, as for a quadratic, it is worth solving well.
         point, surprise = trial, np.linalg.norm(trial.gradient / scale + step.residual) / size
         progress.step(point.value)
-        if (step.solved and 2 * step.gain < _CLOSE * unit) or point.value < -1e150:
+        if (step.solved and 2 * step.gain < _CLOSE * unit) or crawls or point.value < -1e150:
             break
     return Solution(point, peak, preconditioner=preconditioner)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlmap.objective.base import Array, Objective, Point
+from mlmap.objective.base import Array, Curvature, Objective, Point, placed
 from mlmap.objective.roots import WEAK
 
 EPS = float(np.finfo(float).eps)
@@ -57,6 +57,11 @@ def blur(point: Point, scale: Array | None = None) -> float:
     return float(np.linalg.norm(scale * np.spacing(point.x)))
 
 
+def is_crawl(last: Point, point: Point, scale: Array | None = None) -> bool:
+    """Whether a step down a spike gained only rounding, as floating point cannot resolve it."""
+    return last.value - point.value < 1e-3 * abs(point.value) and blur(point, scale) > 1
+
+
 def filled(scale: Any, x: Any, xp: Any = np) -> Any:
     """Give a coordinate that shows no curvature the scale of its own value."""
     if xp is np and scale.min(initial=1.0) > 0:
@@ -69,31 +74,40 @@ def spectrum(
 ) -> Spectrum:
     """Return the scaled Hessian's eigenvalues, and its eigenvectors as unscaled directions.
 
-    Forming a Hessian squares the condition of a problem. Differentiating again along the weak
-    directions recovers what that lost, as QR does for least squares. `among` restricts the
-    Hessian to some coordinates.
+    `among` restricts the Hessian to some coordinates.
     """
-    # The clip is for a diagonal that has all but underflowed beside entries that have not.
-    hessian = np.clip(point.hessian / scale / scale[:, None], -1e100, 1e100)
-    if among is None:
-        values, vectors = np.linalg.eigh(hessian)
-    else:
-        values, inner = np.linalg.eigh(hessian[np.ix_(among, among)])
-        vectors = np.zeros((len(scale), len(among)))
-        vectors[among] = inner
-    directions = vectors / scale[:, None]
+    among = np.arange(len(scale)) if among is None else among
+    values, vectors = np.linalg.eigh(scaled_hessian(point, scale, among))
+    directions = placed(vectors, among, len(scale)) / scale[:, None]
     weak = np.flatnonzero(abs(values) < WEAK * abs(values).max(initial=0.0))
-    times = objective.curvature(point.x).times if len(weak) else None
-    while times and len(weak):
+    if len(weak):
+        measure(objective.curvature(point.x), (values, directions), weak)
+    return values, directions
+
+
+def scaled_hessian(point: Point, scale: Array, among: Array) -> Array:
+    """Return the Hessian of the coordinates `among`, each measured in units of 1 / `scale`."""
+    hessian = point.hessian if len(among) == len(scale) else point.hessian[np.ix_(among, among)]
+    # The clip is for a diagonal that has all but underflowed beside entries that have not.
+    return np.clip(hessian / scale[among] / scale[among, None], -1e100, 1e100)
+
+
+def measure(curvature: Curvature, whole: Spectrum, weak: Array) -> None:
+    """Measure the `weak` part of a spectrum again, in place.
+
+    Forming a Hessian squares the condition of a problem. Differentiating again along the weak
+    directions recovers what that lost, as QR does for least squares.
+    """
+    values, directions = whole
+    while len(weak):
         basis = directions[:, weak]
-        block = basis.T @ times(basis)
+        block = basis.T @ curvature.times(basis)
         if not np.isfinite(block).all():
             break
         values[weak], rotation = np.linalg.eigh((block + block.T) / 2)
         directions[:, weak] = basis @ rotation
         largest = abs(values[weak]).max()
         weak = weak[(abs(values[weak]) < WEAK * largest) & (largest > DEAD)]
-    return values, directions
 
 
 def live(whole: Spectrum, point: Point, scale: Array) -> tuple[Array, Array, Array]:

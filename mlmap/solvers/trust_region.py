@@ -16,8 +16,8 @@ from mlmap.solvers.local import (
     Manner,
     Solution,
     Spectrum,
-    blur,
     filled,
+    is_crawl,
     live,
     scales,
     spectrum,
@@ -215,8 +215,7 @@ def trust_region(
         largest = max(np.maximum(peak, abs(point.x)).max(), -point.value)
         if largest > DIVERGED or fading < CLOSE * unit:
             break
-        # Down a spike that floating point cannot resolve, steps would crawl on through rounding.
-        if not newton and last.value - point.value < 1e-3 * abs(point.value) and blur(point) > 1:
+        if not newton and is_crawl(last, point):
             break
     return Solution(point, peak, passed=(before, last))
 
