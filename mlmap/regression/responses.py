@@ -26,6 +26,8 @@ from mlmap.regression.steps import opened
 from mlmap.regression.table import Dropped, Table
 from mlmap.solvers.batched import Members
 
+_CHEAP_PADDING = 20_000  # rows of all members, which take a few milliseconds
+
 
 class Responses:
     """Each column of `Y` as a response to the same `X`."""
@@ -53,24 +55,30 @@ class Responses:
         self.extras = {key: column.copy() for key, column in whole.extras.items() if column.ndim}
 
     def table(self, i: int) -> Table:
-        return self.reader.gather(self.source, **self.extras | {"y": self.responses[i]})
+        return self._table(self.responses[i])
+
+    def _table(self, y: Any) -> Table:
+        return self.reader.gather(self.source, **self.extras | {"y": y})
+
+    def _filled(self, y: Any) -> Any:
+        """Return a response with a likely stand-in for each gap, so that no row is dropped."""
+        gaps = pd.isna(y)
+        if not gaps.any() or gaps.all() or self.reader.keywords.missing != "drop":
+            return y
+        y = y.copy()
+        y[gaps] = 0 if "trials" in self.reader.extras else y[~gaps][0]
+        return y
 
     def model(self, options: Options) -> Model:
         """Return the model of the first, most complete column that can be read."""
 
-        def build(i: int) -> Model:
-            return Model(
-                self.reader.first(self.table(i)), self.reader.keywords, options, reusable=True
-            )
+        def build(y: Any) -> Model:
+            sample = self.reader.first(self._table(y))
+            return Model(sample, self.reader.keywords, options, reusable=True)
 
-        gaps = self.gaps
-        models = (batching.quietly(build, i) for i in np.argsort(gaps, kind="stable"))
-        model = next((model for model in models if isinstance(model, Model)), None) or build(0)
-        self.complete = (
-            np.flatnonzero(gaps == 0)
-            if "y" not in model.sample.table.dropped.by_column
-            else np.zeros(0, int)
-        )
+        gaps, columns = self.gaps, (self.responses[i] for i in np.argsort(self.gaps, kind="stable"))
+        models = (batching.quietly(build, y) for own in columns for y in (self._filled(own), own))
+        model = next((m for m in models if isinstance(m, Model)), None) or build(self.responses[0])
         self.dropped = model.sample.table.dropped
         if gaps.any():
             self.dropped = (
@@ -80,32 +88,41 @@ class Responses:
             )
         return model
 
-    def _usable(self, model: Model) -> tuple[Array, Array]:
-        """Return the members that the model's rows serve as they are, and their responses."""
-        table, support = model.sample.table, SUPPORTS[model.spec.family.support or "real"]
+    def _usable(self, model: Model, gappy: bool = False) -> tuple[Array, Array]:
+        """Return the complete or the `gappy` members that the model serves, and their responses."""
+        sample, keywords = model.sample, self.reader.keywords
+        table, support = sample.table, SUPPORTS[model.spec.family.support or "real"]
         serves = (
-            model.observation.columns[1:] in ((), ("var_weights",))
+            set(model.observation.columns[1:]) <= {"var_weights", "trials"}
             and model.spec.levels in (None, [0, 1], [False, True])
-            and not self.reader.keywords.censor
+            and not keywords.censor
+            and "y" not in table.dropped.by_column
         )
-        places = self.complete[self.numeric[self.complete] & serves]
+        if gappy:  # a gap may take a level with it, which a prior would hide from the batch
+            states = (s for recipe in model.spec.recipes.values() for s in recipe.states.values())
+            keeps_columns = keywords.prior is None or not any(s["levels"] for s in states)
+            serves &= keeps_columns and keywords.missing == "drop"
+        places = np.flatnonzero(self.numeric & serves & ((self.gaps > 0) == gappy))
         everyone = len(places) == len(self.labels)
         Y = self.responses if everyone else [self.responses[i] for i in places]
         Y = np.asarray(Y, float).reshape(len(places), len(self.responses[0]))
         Y = Y if table.kept is None else Y[:, table.kept]
-        valid = support.holds(Y).all(1)
+        holds = support.holds(Y)
+        if "trials" in sample.columns:
+            holds &= sample.columns["trials"] >= Y
+        valid = (holds | np.isnan(Y)).all(1) & holds.any(1) if gappy else holds.all(1)
         return (places, Y) if valid.all() else (places[valid], Y[valid])
 
-    def stacked(self, model: Model) -> Iterator[tuple[Array, Members]]:
-        places, Y = self._usable(model)
-        if len(Y):
-            yield _as_they_are(model, places, Y).stacked()
+    def stacked(self, model: Model, short: bool = False) -> Iterator[tuple[Array, Members]]:
+        """Yield the members that the model serves, if `short` on any condensed rows."""
+        for gappy in (False, True):
+            places, Y = self._usable(model, gappy)
+            if len(Y):
+                found = _shortened(model, places, Y) if short and not gappy else None
+                yield found.stacked() if found else _as_they_are(model, places, Y)
 
     def to_solve(self, model: Model) -> Iterator[tuple[Array, Members]]:
-        """Yield the same as `stacked`, but on condensed rows where there are such."""
-        places, Y = self._usable(model)
-        if len(Y):
-            yield (_shortened(model, places, Y) or _as_they_are(model, places, Y)).stacked()
+        return self.stacked(model, short=True)
 
     def in_turn(self, model: Model, problem: Problem) -> Iterator[tuple[int, Fit]]:
         """Yield the members that converge one by one on condensed rows, where there are such."""
@@ -134,17 +151,35 @@ class _Shared(NamedTuple):
     Y: Array
     start: Array
 
-    def stacked(self) -> tuple[Array, Members]:
+    def stacked(self, counted: Any = 1.0) -> tuple[Array, Members]:
+        """Return them for the batched solver. Only the `counted` cells of `Y` have weight."""
         rows, Y, program = self.rows, self.Y, self.rows.as_function().program
         place = len(program.arrays) - len(rows.columns)  # the response is the first column
         arrays = [Y if k == place else array for k, array in enumerate(program.arrays)]
-        weights = np.broadcast_to(1.0 if rows.weights is None else rows.weights, Y.shape)
+        weights = np.broadcast_to(
+            counted * (1.0 if rows.weights is None else rows.weights), Y.shape
+        )
         block, own = Block(program.whole.constants, arrays, weights), [a is Y for a in arrays]
         return self.places, Members(program.whole.graph, block, own, self.start)
 
 
-def _as_they_are(model: Model, places: Array, Y: Array) -> _Shared:
-    return _Shared(model.likelihood, places, Y, model.starts_for((y, slice(None)) for y in Y))
+def _as_they_are(model: Model, places: Array, Y: Array) -> tuple[Array, Members]:
+    """Return the members on all the rows, and on a few more if that may spare a compilation."""
+    rows, counted = model.likelihood, ~np.isnan(Y)
+    if complete := counted.all():
+        start = model.starts_for((y, slice(None)) for y in Y)
+    else:
+        start = model.starts_for((y[own], own) for y, own in zip(Y, counted))
+        Y = np.where(
+            counted, Y, np.nanmin(Y, 1, keepdims=True) * ("trials" not in model.sample.columns)
+        )
+    length = 2 ** (rows.length - 1).bit_length()
+    if 0 < len(Y) * (length - rows.length) <= _CHEAP_PADDING:
+        index, real = batching.padded_rows([np.arange(rows.length)], length, None)
+        return _Shared(rows.take(index[0]), places, Y[:, index[0]], start).stacked(
+            counted[:, index[0]] * real
+        )
+    return _Shared(rows, places, Y, start).stacked(1.0 if complete else counted)
 
 
 def _shares_products(model: Model) -> bool:
