@@ -64,14 +64,14 @@ def can_batch(problem: Problem, options: Options) -> bool:
     return plain and not problem.kinked and 0 < problem.layout.size <= MAX_SIZE
 
 
-def buckets(lengths: Array) -> Iterator[tuple[int, Array]]:
-    """Yield a few padded lengths, each with the members that it serves."""
+def buckets(lengths: Array, cheap: int = _CHEAP_PADDING) -> Iterator[tuple[int, Array]]:
+    """Yield a few padded lengths, each with its members. To spare one, so many rows are `cheap`."""
     usable = (lengths > 0) & (lengths <= _LONG)
     padded = 2 ** np.ceil(np.log2(np.maximum(lengths, 16))).astype(int)
     if len(set(lengths[usable])) == 1:
         padded = lengths
     for size, larger in pairwise(np.unique(padded[usable])):
-        if (members := usable & (padded == size)).sum() * (larger - size) <= _CHEAP_PADDING:
+        if (members := usable & (padded == size)).sum() * (larger - size) <= cheap:
             padded[members] = larger
     for size in np.unique(padded[usable]):
         yield int(size), np.flatnonzero(usable & (padded == size))

@@ -3,6 +3,7 @@
 import itertools
 import pickle
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -14,7 +15,7 @@ from scipy import sparse
 
 import mlmap
 from mlmap import FitWarning, positive
-from mlmap.solvers import batched
+from mlmap.objective import members
 from mlmap.solvers.progress import Progress
 
 INIT = {"w": np.zeros(2), "k": positive(1.0)}
@@ -250,7 +251,8 @@ def waiting(rate, y):
 
 @pytest.mark.parametrize("count", [60, 600])  # without and with pilot fits
 def test_seats_are_reused_beside_members_that_fail_or_never_finish(random, monkeypatch, count):
-    monkeypatch.setattr(batched, "_CHUNK_ROWS", 4 * 16)
+    monkeypatch.setattr(members, "_CHUNK_ROWS", 4 * 16)
+    monkeypatch.setattr(members, "_CELLS", 500)
     waits = [random.exponential(size=n) for n in random.integers(5, 17, count)]
     waits[0][0] = waits[30][2] = np.nan
     waits[1][:] = waits[31][:] = 0
@@ -292,7 +294,8 @@ def test_an_interrupt_stops_every_thread(random, monkeypatch):
         if next(steps) == 3:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(batched, "_CHUNK_ROWS", 16)
+    monkeypatch.setattr(members, "_CHUNK_ROWS", 16)
+    monkeypatch.setattr(members, "_CELLS", 1)
     monkeypatch.setattr(Progress, "step", step)
     with pytest.raises(KeyboardInterrupt):
         mlmap.fit_many(waiting, positive(1.0), random.exponential(size=(500, 16)))
@@ -314,3 +317,29 @@ def test_a_total_has_no_robust_errors_in_a_ragged_batch():
     batch = mlmap.fit_many(lambda m, y: -((y - m) ** 2).sum(), 0.0, [[1.0, 2.0], [1.0, 2.0, 4.0]])
     with pytest.raises(ValueError, match="only a total"):
         batch.stderr("HC0")
+
+
+@pytest.mark.filterwarnings("ignore::mlmap.FitWarning")
+@pytest.mark.parametrize("device", [None, jax.devices()[:1]], ids=["host", "device"])
+@pytest.mark.parametrize("family", ["gaussian", "binomial"])
+def test_responses_with_gaps_equal_their_single_fits(random, monkeypatch, family, device):
+    X, trials = random.normal(size=(60, 2)), random.integers(1, 9, 60)
+    Y = random.binomial(trials[:, None], 0.4, (60, 6)) * 1.0
+    Y[random.random(Y.shape) < 0.1], X[7, 0] = np.nan, np.nan
+    keywords = {"weights": np.arange(60) % 3} | ({"trials": trials} if family == "binomial" else {})
+    singles = [mlmap.regress(X, y, family, **keywords) for y in Y.T]
+    with monkeypatch.context() as patch:
+        patch.setattr("mlmap.regression.batches.solved", None)  # so no member can be fitted alone
+        batch = mlmap.regress(X, Y, family, device=device, **keywords)
+    assert_equal_fits(batch, singles)
+    with pytest.raises(ValueError, match="missing"):
+        mlmap.regress(np.nan_to_num(X), Y, family, missing="raise", **keywords)
+
+
+@pytest.mark.filterwarnings("ignore::mlmap.FitWarning")
+def test_a_gap_may_take_a_level_from_a_response(random):
+    X = pd.DataFrame({"x": random.normal(size=40), "kind": ["a"] + ["b", "c", "d"] * 13})
+    Y, prior = random.poisson(3, (40, 5)) * 1.0, mlmap.priors.Normal(scale=0.5)
+    Y[0, 2] = np.nan
+    alone = mlmap.regress(X, Y[:, 2], "poisson", prior=prior)
+    assert_allclose(mlmap.regress(X, Y, "poisson", prior=prior).coef.loc[2].dropna(), alone.coef)

@@ -167,10 +167,12 @@ def test_nothing_is_compiled_twice(compilations, random):
         mlmap.regress(X, y, "poisson", prior=mlmap.priors.Normal(scale=p)).predict(
             X[:p], "confidence"
         )
+        mlmap.regress(X, y, "poisson", by=np.arange(n) % (2 + p)).stderr("HC1")
+        mlmap.regress(X[:40], random.normal(size=(40, 3 * p)), prior=mlmap.priors.Normal(scale=p))
         mlmap.fit(lambda m, y: -jnp.logaddexp(y - m, m - y), 0.0, y[: 33 + p])
 
     jax.clear_caches()  # or what earlier tests left, and JAX has partly evicted, would decide
-    round_of_fits(50, 2)
+    round_of_fits(80, 2)
     assert compilations
     compilations.clear()
     round_of_fits(3000, 7)

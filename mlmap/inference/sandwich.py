@@ -3,19 +3,15 @@
 from collections.abc import Iterable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
 from mlmap.errors import warn
 from mlmap.inference.archive import gathered
 from mlmap.objective.base import Array, Likelihood, summed_by
-from mlmap.objective.compiling import compiled
-from mlmap.objective.derivatives import Block, loss, row_scores
+from mlmap.objective.members import Members
 from mlmap.objective.team import Team
 from mlmap.objective.workers import map_blocks, row_slices
-from mlmap.solvers.batched import Members
 
 FEW_CLUSTERS = 10
 
@@ -29,18 +25,10 @@ def by_row(likelihood: Likelihood, x: Array, basis: Array, inflation: Array | No
 
 def by_member(members: Members, x: Array, bases: Array) -> tuple[Array, Array]:
     """Return `by_row` for each member of a batch, along its own basis, and its log-likelihood."""
-    graph = members.graph
+    places = np.arange(len(x))
 
-    def one(x: Any, basis: Any, block: Block) -> Any:
-        scores = jnp.where(block.weights > 0, row_scores(graph, x, block, basis.T), 0.0)
-        return scores * block.weights @ scores.T, -loss(graph, x, block)
-
-    run = compiled((graph.key, *members.stacked, by_member), jax.vmap(one, (0, 0, members.axes)))
-
-    def some(part: slice) -> list[Array]:
-        seated = np.resize(np.arange(len(x))[part], members.n_seats)
-        found = run(x[seated], bases[seated], members.block_of(seated, lambda array, _: array))
-        return [np.asarray(array)[: part.stop - part.start] for array in found]
+    def some(part: slice) -> tuple[Array, Array]:
+        return members.score_products(places[part], x[part], bases[part])
 
     spreads, values = zip(*map_blocks(some, row_slices(len(x), members.n_seats)))
     return np.concatenate(spreads), np.concatenate(values)

@@ -21,8 +21,8 @@ from mlmap.objective.data import (
     require_same_index,
 )
 from mlmap.objective.derivatives import Block
+from mlmap.objective.members import TracedMembers
 from mlmap.objective.program import Program
-from mlmap.solvers.batched import Members
 
 
 @dataclass
@@ -120,7 +120,7 @@ def alike(sets: Sequence[One]) -> list[Array]:
 
 def stacked(
     sets: list[One], program: Program, trace: Callable[[One], Program | None], start: Array
-) -> Iterator[tuple[Array, Members, Any]]:
+) -> Iterator[tuple[Array, TracedMembers, Any]]:
     """Yield data sets that are `alike` as members of a few shapes, with their places and rows.
 
     `program` is the function traced on the longest, and `trace` traces it on another.
@@ -139,7 +139,7 @@ def stacked(
 
 def _members(
     sets: list[One], places: Array, program: Program, size: int | None, start: Array
-) -> Iterator[tuple[Array, Members, Any]]:
+) -> Iterator[tuple[Array, TracedMembers, Any]]:
     """Yield the data sets, padded to `size` rows or as they are, unless they need single fits."""
     traced = program.whole if size is None else program.part(size)
     if traced is None or (sets[0].weights is not None and not program.n_values):
@@ -156,7 +156,7 @@ def _members(
     block, starts = Block(traced.constants, arrays, weights), np.tile(start, (len(sets), 1))
     yield (
         places,
-        Members(traced.graph, block, program.read, starts),
+        TracedMembers(traced.graph, block, program.read, starts),
         weights.sum(1) if program.n_values else np.nan,
     )
 

@@ -12,15 +12,16 @@ from mlmap.inference.batch import Batch, Stack
 from mlmap.inference.problem import Options, Problem
 from mlmap.inference.result import Fit
 from mlmap.many.datasets import One, alike, split, stacked
+from mlmap.objective import devices
 from mlmap.objective.base import Array
 from mlmap.objective.function import FunctionLikelihood
+from mlmap.objective.members import TracedMembers
 from mlmap.objective.parameters import Layout
 from mlmap.objective.program import Program
 from mlmap.objective.team import Team
 from mlmap.priors.terms import depends_on_rows, with_priors
 from mlmap.priors.user import assigned, with_log_prior
 from mlmap.reading import likelihood_of
-from mlmap.solvers.batched import Members
 from mlmap.solvers.progress import Progress
 from mlmap.together import Together
 
@@ -98,7 +99,7 @@ def fit_many(
         likelihood = batching.quietly(likelihood_of, log_likelihood, layout, one.data, None)
         return None if isinstance(likelihood, Exception) else likelihood.program
 
-    def parts() -> Iterator[tuple[Array, Members, Problem, Any]]:
+    def parts() -> Iterator[tuple[Array, TracedMembers, Problem, Any]]:
         """Yield the data sets that can be solved together, with their places and their rows."""
         for places in [] if depends_on_rows(log_prior, assignment) else alike(sets):
             similar = [sets[i] for i in places]
@@ -111,11 +112,12 @@ def fit_many(
                 for chosen, members, rows in stacked(similar, program, traced, layout.start):
                     yield places[chosen], members, problem, rows
 
-    def with_scores() -> Iterator[tuple[Array, Members]]:
+    def with_scores() -> Iterator[tuple[Array, TracedMembers]]:
         return ((at, members) for at, members, problem, _ in parts() if problem.likelihood.n_rows)
 
     together = Together(stack, with_scores)
     with Progress(progress, total=len(sets)) as bar:
         for places, members, problem, rows in parts():
-            together.solve(places, members, problem, options, bar, nobs or rows)
+            placement = devices.chosen(device, members.block.arrays)
+            together.solve(places, members, problem, placement, bar, nobs or rows)
         return batching.completed(Batch(stack, groups, member, together.robust, []), single, bar)

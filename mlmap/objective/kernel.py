@@ -79,6 +79,14 @@ class RowDensity:
         )
         return twin
 
+    @property
+    def unshared(self) -> RowDensity:
+        """The density of rows that each have shared values of their own, as further predictors."""
+        twin = copy.copy(self)
+        twin.n_predictors, twin.n_shared, twin.n_constant = self.n_slots, 0, 0
+        twin.shortcut = self.shortcut and self.shortcut.unshared
+        return twin
+
     def row(self, slots: Sequence[Any], columns: Sequence[Any], extras: Any = None) -> Any:
         """Return the log-density. JAX can trace this; `extras` is constants, widths and limits."""
         constants, widths, limits = extras or (self.constants, self.widths, None)
@@ -153,7 +161,7 @@ class RowDensity:
         n_rows: int,
         limits: Limits | None = None,
     ) -> Array:
-        if (key := (order, self.n_constant)) not in self._runs:
+        if (key := (order, self.n_shared, self.n_constant)) not in self._runs:
             self._runs[key] = self._loop(order)
         return self._runs[key](rows, alike, (self.constants, self.widths, limits), n_rows)
 

@@ -16,7 +16,10 @@ from mlmap.objective.constraints import REAL, Constraint, Interval, Marker, from
 
 
 class Leaf(ABC):
-    """One array of parameters. Its natural values are counted in flattened order."""
+    """One array of parameters. Its natural values are counted in flattened order.
+
+    `values` and `push` also take a first axis of members.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -73,8 +76,9 @@ class EntryLeaf(Leaf):
         return values.reshape(self.shape)
 
     def values(self, free: Array) -> Array:
-        values = self.initial.copy()
-        values[self.owners] = from_line(free, *self._limits) if self.constrained else free
+        values = np.empty(free.shape[:-1] + self.initial.shape)
+        values[:] = self.initial
+        values[..., self.owners] = from_line(free, *self._limits) if self.constrained else free
         return values
 
     def push(self, free: Array, directions: Array) -> Array:
@@ -83,9 +87,9 @@ class EntryLeaf(Leaf):
             has_low, has_high = np.isfinite(low), np.isfinite(high)
             both = (high - low) / (2 + 2 * np.cosh(free))
             one = np.exp(np.where(has_low, free, -free * has_high))
-            directions = np.where(has_low & has_high, both, one)[:, None] * directions
-        moves = np.zeros((len(self.initial), directions.shape[1]))
-        moves[self.owners] = directions
+            directions = np.where(has_low & has_high, both, one)[..., None] * directions
+        moves = np.zeros((*free.shape[:-1], len(self.initial), directions.shape[-1]))
+        moves[..., self.owners, :] = directions
         return moves
 
     def lines(self) -> tuple[Any, Array]:
@@ -124,16 +128,18 @@ class CellLeaf(Leaf):
             return constraint.natural(t, cell).ravel()
 
         function = compiled((constraint, cell), jax.vmap(lambda t: (one(t), jax.jacfwd(one)(t))))
-        values, jacobians = function(free.reshape(self.cells, -1).copy())
-        return np.array(values), np.asarray(jacobians)
+        count = self.cells * math.prod(free.shape[:-1])
+        padded = self.cells << (count // self.cells - 1).bit_length()  # so that few sizes compile
+        values, jacobians = function(np.resize(free, (padded, len(self.start) // self.cells)))
+        return np.array(values)[:count], np.asarray(jacobians)[:count]
 
     def values(self, free: Array) -> Array:
-        return self._linearised(free)[0].ravel()
+        return self._linearised(free)[0].reshape(*free.shape[:-1], -1)
 
     def push(self, free: Array, directions: Array) -> Array:
-        width = directions.shape[1]
-        by_cell = directions.reshape(self.cells, len(free) // self.cells, width)
-        return (self._linearised(free)[1] @ by_cell).reshape(math.prod(self.shape), width)
+        jacobians, width = self._linearised(free)[1], directions.shape[-1]
+        by_cell = directions.reshape(len(jacobians), len(self.start) // self.cells, width)
+        return (jacobians @ by_cell).reshape(*free.shape[:-1], math.prod(self.shape), width)
 
     def held(self) -> Array:
         return np.full(math.prod(self.shape), len(self.start) == 0)
@@ -154,7 +160,7 @@ class LinearLeaf(Leaf):
         return jnp.asarray(self.origin.copy()).at[entries.row].add(entries.data * free[entries.col])
 
     def values(self, free: Array) -> Array:
-        return self.origin + self.basis @ free
+        return self.origin + (self.basis @ free.T).T
 
     def push(self, free: Array, directions: Array) -> Array:
         return self.basis @ directions

@@ -124,17 +124,19 @@ class Layout:
         return self.shape.treedef, *self.shape.order, self._leaves_key()
 
     def values(self, x: Array) -> Array:
-        """Return the natural values as one flat vector."""
+        """Return the natural values as one flat vector, or one for each line of `x`."""
+        pairs = zip(self.leaves, self.free_slices)
         with np.errstate(all="ignore"):
-            return np.concatenate([leaf.values(free) for leaf, free in self._parts(x)])
+            return np.concatenate([leaf.values(x[..., part]) for leaf, part in pairs], -1)
 
     def push(self, x: Array, directions: Array) -> Array:
         """Return how the flat natural values move along each column of `directions`."""
-        if not directions.shape[1]:
+        if not directions.shape[-1]:
             return np.zeros((self.natural_slices[-1].stop, 0))
         pairs = zip(self.leaves, self.free_slices)
         with np.errstate(all="ignore"):
-            return np.concatenate([leaf.push(x[part], directions[part]) for leaf, part in pairs])
+            moves = [leaf.push(x[..., part], directions[..., part, :]) for leaf, part in pairs]
+        return np.concatenate(moves, -2)
 
     @cached_property
     def lines(self) -> tuple[Any, Array]:

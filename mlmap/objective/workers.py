@@ -99,11 +99,6 @@ def fold_blocks[T, R](
     return first
 
 
-def in_background(function: Callable[..., Any], *args: Any) -> None:
-    """Start work that only fills a cache, so that nothing need wait for it or hear how it ended."""
-    _pool().submit(function, *args)
-
-
 def compact(array: Any) -> Any:
     """Return `array`, or a copy of a NumPy view with gaps. Threads share the wait for memory."""
     if not isinstance(array, np.ndarray) or array.flags.forc:

@@ -129,7 +129,7 @@ class _ParabolicPrior(Parabolas):
         bends, centre = np.zeros((2, rows.size))
         bends[places], centre[places] = -seconds, vertices
         super().__init__(bends, centre, -float(values.sum()))
-        self.as_function = rows.as_function
+        self.rows, self.as_function = rows, rows.as_function
 
 
 def _on_constrained(problem: Problem, prior: Prior, entries: Array, chosen: Array) -> Any:

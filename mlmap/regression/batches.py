@@ -8,8 +8,10 @@ import pandas as pd
 
 from mlmap import batching
 from mlmap.inference.batch import Batch, Stack
-from mlmap.inference.problem import Options
+from mlmap.inference.problem import Options, Problem
 from mlmap.objective import devices
+from mlmap.objective.linear_members import LinearMembers
+from mlmap.objective.members import Members
 from mlmap.priors.terms import depends_on_rows, with_priors
 from mlmap.regression.groups import Groups
 from mlmap.regression.model import Model
@@ -17,11 +19,10 @@ from mlmap.regression.responses import Responses
 from mlmap.regression.result import RegressionFit
 from mlmap.regression.specification import Keywords
 from mlmap.regression.steps import solved
-from mlmap.solvers.batched import Members
 from mlmap.solvers.progress import Progress
 from mlmap.together import Together
 
-_FEW = 32  # members, below which single fits are too quick to be worth compiling a batch
+_FEW, _WORTH_COMPILING = 4, 32  # members, below which single fits are as quick
 _LONG, _HEAVY = 10_000, 3e6  # of one member: rows, and rows times the square of its parameters
 
 
@@ -80,11 +81,12 @@ def regress_many(
         if (by is None or stack.count >= _FEW) and _is_one_model(model):
             problem = with_priors(model.problem, model.assignment(keywords.prior))
             if stack.count >= _FEW and batching.can_batch(problem, options):
-                for places, stacked in members.to_solve(model):
-                    if not _gain_by_company(stacked, options):
+                for places, linear in members.to_solve(model):
+                    placement = devices.chosen(options.device, [*linear.rows.arrays, linear.Y])
+                    if (stacked := _in_best_form(linear, problem, placement)) is None:
                         continue
-                    nobs, squares = stacked.block.weights.sum(1), model.is_least_squares
-                    together.solve(places, stacked, problem, options, progress, nobs, squares)
+                    nobs, squares = stacked.weights.sum(1), model.is_least_squares
+                    together.solve(places, stacked, problem, placement, progress, nobs, squares)
                     stack.log_posterior[places] -= _unused_prior(keywords.prior, stacked)
             elif isinstance(members, Responses) and options.device in (None, "cpu"):
                 for place, fit in members.in_turn(model, problem):
@@ -96,11 +98,16 @@ def regress_many(
         return batching.completed(batch, single, progress)
 
 
-def _gain_by_company(members: Members, options: Options) -> bool:
-    """Whether they are small. On the host, a large one does better with BLAS in a single fit."""
-    rows, size = members.block.weights.shape[1], members.start.shape[1]
-    small = rows <= _LONG and rows * size**2 <= _HEAVY
-    return small or devices.chosen(options.device, members.block.arrays) is not None
+def _in_best_form(members: LinearMembers, problem: Problem, placement: Any) -> Members | None:
+    """Return the members as they are best solved together, or None if single fits do better."""
+    (count, rows), size = members.weights.shape, members.start.shape[1]
+    if placement is not None:
+        return members.traced()
+    if rows > _LONG or rows * size**2 > _HEAVY:
+        return None
+    if members.can_add(problem.priors):
+        return members
+    return members.traced() if count >= _WORTH_COMPILING else None
 
 
 def _unused_prior(prior: Any, members: Members) -> Any:

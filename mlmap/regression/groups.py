@@ -9,7 +9,7 @@ from mlmap import batching
 from mlmap.inference.problem import Options
 from mlmap.objective.base import Array
 from mlmap.objective.data import require_same_index
-from mlmap.objective.derivatives import Block
+from mlmap.objective.linear_members import LinearMembers
 from mlmap.priors import Prior
 from mlmap.regression.factors import levels_in
 from mlmap.regression.model import Model
@@ -17,7 +17,8 @@ from mlmap.regression.sources import Subset
 from mlmap.regression.specification import Keywords
 from mlmap.regression.steps import opened
 from mlmap.regression.table import Table
-from mlmap.solvers.batched import Members
+
+_CHEAP_PADDING = 20_000  # rows, which cost less than another search
 
 
 class Groups:
@@ -71,21 +72,17 @@ class Groups:
         self.dropped = model.sample.table.dropped
         return model
 
-    def stacked(self, model: Model) -> Iterator[tuple[Array, Members]]:
+    def stacked(self, model: Model) -> Iterator[tuple[Array, LinearMembers]]:
         table, y = model.sample.table, model.sample.columns["y"]
         ends = np.cumsum([0, *(len(self.rows[i]) for i in self.valid)])
         ends = ends if table.kept is None else np.searchsorted(table.kept, ends)
-        program = model.likelihood.as_function().program
         owned, served = _owned(model, np.diff(ends))
-        for size, chosen in batching.buckets(np.diff(ends) * served):
+        for _, chosen in batching.buckets(np.diff(ends) * served, _CHEAP_PADDING):
             rows = [np.arange(ends[k], ends[k + 1]) for k in chosen]
-            index, weights = batching.padded_rows(rows, size, model.sample.weights)
-            traced = program.part(size)
-            if traced is not None:
-                block = Block(traced.constants, program.select(program.arrays, index), weights)
-                start = model.starts_for((y[part], part) for part in rows)
-                start[~owned[chosen][:, model.layout.owners]] = np.nan
-                yield self.valid[chosen], Members(traced.graph, block, program.by_row, start)
+            index, weights = batching.padded_rows(rows, max(map(len, rows)), model.sample.weights)
+            start = model.starts_for((y[part], part) for part in rows)
+            start[~owned[chosen][:, model.layout.owners]] = np.nan
+            yield self.valid[chosen], LinearMembers(model.likelihood, weights, start, index)
 
     to_solve = stacked  # groups have no shorter form
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -14,8 +14,8 @@ from mlmap.inference.problem import Options, Problem
 from mlmap.inference.result import Fit
 from mlmap.objective.base import Array
 from mlmap.objective.data import as_column, is_frame, is_numeric, require_same_index
-from mlmap.objective.derivatives import Block
 from mlmap.objective.linear import LinearLikelihood
+from mlmap.objective.linear_members import LinearMembers
 from mlmap.regression import starts
 from mlmap.regression.condensing import can_condense, condensed
 from mlmap.regression.model import Model
@@ -24,9 +24,6 @@ from mlmap.regression.sources import Source, Subset
 from mlmap.regression.specification import Keywords
 from mlmap.regression.steps import opened
 from mlmap.regression.table import Dropped, Table
-from mlmap.solvers.batched import Members
-
-_CHEAP_PADDING = 20_000  # rows of all members, which take a few milliseconds
 
 
 class Responses:
@@ -113,84 +110,47 @@ class Responses:
         valid = (holds | np.isnan(Y)).all(1) & holds.any(1) if gappy else holds.all(1)
         return (places, Y) if valid.all() else (places[valid], Y[valid])
 
-    def stacked(self, model: Model, short: bool = False) -> Iterator[tuple[Array, Members]]:
+    def stacked(self, model: Model, short: bool = False) -> Iterator[tuple[Array, LinearMembers]]:
         """Yield the members that the model serves, if `short` on any condensed rows."""
         for gappy in (False, True):
             places, Y = self._usable(model, gappy)
             if len(Y):
                 found = _shortened(model, places, Y) if short and not gappy else None
-                yield found.stacked() if found else _as_they_are(model, places, Y)
+                yield found or (places, _as_they_are(model, Y))
 
-    def to_solve(self, model: Model) -> Iterator[tuple[Array, Members]]:
+    def to_solve(self, model: Model) -> Iterator[tuple[Array, LinearMembers]]:
         return self.stacked(model, short=True)
 
     def in_turn(self, model: Model, problem: Problem) -> Iterator[tuple[int, Fit]]:
         """Yield the members that converge one by one on condensed rows, where there are such."""
-        if (
-            not _shares_products(model)
-            or (found := _shortened(model, *self._usable(model))) is None
-        ):
+        if (found := _shortened(model, *self._usable(model))) is None:
             return
-        rows = found.rows
-        for place, y, start in zip(found.places, found.Y, found.start):
-            own = LinearLikelihood(
-                rows.density, rows.predictors, [y, *rows.columns[1:]], rows.weights
-            )
+        places, members = found
+        rows, responses = members.rows, cast(Array, members.Y)
+        for place, y, start in zip(places, responses, members.start):
+            columns = [y, *rows.columns[1:]]
+            own = LinearLikelihood(rows.density, rows.predictors, columns, rows.weights)
             member = replace(problem, likelihood=own, start=start)
             ended = batching.quietly(solve, member, model.options)
             if not isinstance(ended, Exception) and ended[0].verdict.status == "converged":
                 done = SolvedRegression(member, ended[0], model)
-                yield place, Fit(done.record(own.total_weight, []), done)
+                yield place, Fit(done.record(member.likelihood.total_weight, []), done)
 
 
-class _Shared(NamedTuple):
-    """Some members' responses on shared `rows`, and their starts."""
-
-    rows: Any
-    places: Array
-    Y: Array
-    start: Array
-
-    def stacked(self, counted: Any = 1.0) -> tuple[Array, Members]:
-        """Return them for the batched solver. Only the `counted` cells of `Y` have weight."""
-        rows, Y, program = self.rows, self.Y, self.rows.as_function().program
-        place = len(program.arrays) - len(rows.columns)  # the response is the first column
-        arrays = [Y if k == place else array for k, array in enumerate(program.arrays)]
-        weights = np.broadcast_to(
-            counted * (1.0 if rows.weights is None else rows.weights), Y.shape
-        )
-        block, own = Block(program.whole.constants, arrays, weights), [a is Y for a in arrays]
-        return self.places, Members(program.whole.graph, block, own, self.start)
+def _as_they_are(model: Model, Y: Array) -> LinearMembers:
+    counted = ~np.isnan(Y)
+    if counted.all():
+        return LinearMembers.of(model.likelihood, Y, model.starts_for((y, slice(None)) for y in Y))
+    start = model.starts_for((y[own], own) for y, own in zip(Y, counted))
+    spare = 0.0 if "trials" in model.sample.columns else np.nanmin(Y, 1, keepdims=True)
+    return LinearMembers.of(model.likelihood, np.where(counted, Y, spare), start, counted)
 
 
-def _as_they_are(model: Model, places: Array, Y: Array) -> tuple[Array, Members]:
-    """Return the members on all the rows, and on a few more if that may spare a compilation."""
-    rows, counted = model.likelihood, ~np.isnan(Y)
-    if complete := counted.all():
-        start = model.starts_for((y, slice(None)) for y in Y)
-    else:
-        start = model.starts_for((y[own], own) for y, own in zip(Y, counted))
-        Y = np.where(
-            counted, Y, np.nanmin(Y, 1, keepdims=True) * ("trials" not in model.sample.columns)
-        )
-    length = 2 ** (rows.length - 1).bit_length()
-    if 0 < len(Y) * (length - rows.length) <= _CHEAP_PADDING:
-        index, real = batching.padded_rows([np.arange(rows.length)], length, None)
-        return _Shared(rows.take(index[0]), places, Y[:, index[0]], start).stacked(
-            counted[:, index[0]] * real
-        )
-    return _Shared(rows, places, Y, start).stacked(1.0 if complete else counted)
-
-
-def _shares_products(model: Model) -> bool:
-    return can_condense(model.sample, model.built, model.keywords, model.options)
-
-
-def _shortened(model: Model, places: Array, Y: Array) -> _Shared | None:
+def _shortened(model: Model, places: Array, Y: Array) -> tuple[Array, LinearMembers] | None:
     """Return the responses on condensed rows, if there are such, less any exact fit."""
     whole = (
         condensed(model.likelihood, model.sample, None)
-        if len(Y) and _shares_products(model)
+        if len(Y) and can_condense(model.sample, model.built, model.keywords, model.options)
         else None
     )
     if whole is None or (found := whole.responses(Y)) is None:
@@ -203,4 +163,4 @@ def _shortened(model: Model, places: Array, Y: Array) -> _Shared | None:
         start = np.column_stack([coefficients, *[np.log(sigma)] * len(model.observation.shared)])
     else:
         start = model.starts_for((y, slice(None)) for y in Y[noisy])
-    return _Shared(whole.few, places[noisy], few, start)
+    return places[noisy], LinearMembers.of(whole.few, few, start)

@@ -2,62 +2,34 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from functools import cache, partial
-from itertools import compress, islice
-from typing import Any, NamedTuple
+from functools import partial
+from itertools import islice
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from mlmap.objective.base import Array
 from mlmap.objective.compiling import compiled, jitted
-from mlmap.objective.derivatives import Block
-from mlmap.objective.devices import Placement, aligned_copy, rows_of
-from mlmap.objective.graph import Graph
+from mlmap.objective.devices import Placement
 from mlmap.objective.limits import LIMITS, Limits
-from mlmap.objective.workers import in_background, map_blocks, thread_count
+from mlmap.objective.members import Expander, Members, TracedMembers
+from mlmap.objective.workers import map_blocks, thread_count
 from mlmap.solvers.progress import Progress
-from mlmap.solvers.stepping import CLEAR, State, advanced, expanded, initial
+from mlmap.solvers.stepping import CLEAR, State, advanced, initial, trial_of
 
 MAX_SIZE = 64  # parameters, past which single fits are as quick
 _MAX_STEPS = 80
-_CHUNK_ROWS = 2**15  # of all the members in one call, so that they stay in cache
 _PILOTS = 64
 _UNSTARTED = 64  # members with no first step, whose single fits would cost another compilation
-_advance = jitted(jax.vmap(advanced))  # apart from the model, so that all of them share it
-
-
-class Members(NamedTuple):
-    """Problems of one shape. Arrays of `block` that are `stacked` have a first axis of members."""
-
-    graph: Graph
-    block: Block
-    stacked: Sequence[bool]
-    start: Array  # NaN for a coordinate that a member lacks, which is then 0 in its model
-
-    @property
-    def axes(self) -> Any:
-        """The block's axes of members, for ``vmap``."""
-        return Block(None, [0 if stacked else None for stacked in self.stacked], 0)
-
-    @property
-    def n_seats(self) -> int:
-        """How many go into one call on the host."""
-        most = min(_CHUNK_ROWS // self.block.weights.shape[1], 2 * len(self.start) - 1)
-        return 2 ** int(np.log2(np.clip(most, 1, 256)))
-
-    def block_of(self, chosen: Any, put: Callable[[Any, bool], Any]) -> Block:
-        """Return the block of some members. `put` gets each array, and whether it is stacked."""
-        pairs = zip(self.block.arrays, self.stacked)
-        arrays = [
-            a if a is None else put(rows_of(a, chosen if own else ...), own) for a, own in pairs
-        ]
-        return Block(self.block.constants, arrays, put(self.block.weights[chosen], True))
+# Apart from the model, so that all of them share it.
+_advance = jitted(jax.vmap(partial(advanced, xp=jnp)))
 
 
 def solve_many(
     members: Members,
-    priors: Sequence[tuple[Graph, Block]],
+    priors: Sequence[Any],
     placement: Placement | None,
     progress: Progress,
 ) -> tuple[Array, Array, Array, Array]:
@@ -72,34 +44,15 @@ def solve_many(
 
 def _searched(
     members: Members,
-    priors: Sequence[tuple[Graph, Block]],
+    priors: Sequence[Any],
     placement: Placement | None,
     progress: Progress,
     limits: Limits | None,
 ) -> State:
-    graphs, others = [members.graph, *(graph for graph, _ in priors)], [b for _, b in priors]
-    size = members.start.shape[1]
-
-    def one(line: Any, block: Block, others: Any) -> Any:
-        blocks = [block._replace(limits=limits), *others]
-        return expanded(graphs, State.of(line, size), blocks)
-
-    key = (*(graph.key for graph in graphs), tuple(members.stacked), limits, expanded)
-    evaluate = compiled(key, jax.vmap(one, (0, members.axes, None)))
-
-    def run(table: Array, block: Block) -> Array:
-        return _advance(table, evaluate(table, block, others))
-
-    if placement is not None:
-        return _on_device(run, members, placement, progress)
-    _compile_meanwhile(members.n_seats, size)
-    return _with_pilots(partial(_on_host, run, members), members, progress)
-
-
-@cache
-def _compile_meanwhile(count: int, size: int) -> None:
-    """Compile the step on another core, while this one compiles the model."""
-    in_background(_advance, initial(np.zeros((count, size))), np.zeros((count, size + 1, size + 1)))
+    if placement is not None and isinstance(members, TracedMembers):
+        return _on_device(members.compiled(priors, limits), members, placement, progress)
+    search = partial(_on_host, partial(members.expander, priors, limits), members)
+    return _with_pilots(search, members, progress)
 
 
 def _with_pilots(search: Callable[..., State], members: Members, progress: Progress) -> State:
@@ -125,7 +78,7 @@ def _with_pilots(search: Callable[..., State], members: Members, progress: Progr
     if clear.mean() <= 0.5 or not (abs(distances) < 1e-3).all():
         return search(everyone, lazy, quiet)
     # The pilots do not speak for a member that fits worse than any of them.
-    losses = state.value / members.block.weights.sum(1)
+    losses = state.value / members.weights.sum(1)
     odd = np.flatnonzero((state.phase == CLEAR) & (losses > losses[pilots[clear]].max()))
     for field, again in zip(state, search(odd, lazy[odd], quiet)):
         field[odd] = again
@@ -133,37 +86,36 @@ def _with_pilots(search: Callable[..., State], members: Members, progress: Progr
 
 
 def _on_host(
-    run: Callable[..., Array], members: Members, places: Array, table: Array, progress: Progress
+    expander: Callable[[], Expander],
+    members: Members,
+    places: Array,
+    table: Array,
+    progress: Progress,
 ) -> State:
     """Advance the members of `table` in place, a few on each thread.
 
-    One that has finished gives its seat to the next, so each one's rows are copied only once.
+    One that has finished gives its seat to the next.
     """
-    whole, n_seats = members.block, members.n_seats
-    waiting, lock = iter(range(len(table))), threading.Lock()
+    size, n_seats = members.start.shape[1], members.n_seats
+    waiting, lock, steps = iter(range(len(table))), threading.Lock(), np.zeros(len(table), int)
 
     def called(count: int) -> list[int]:
         with lock:
             return list(islice(waiting, count))
 
     def serve() -> None:
-        if not (first := called(n_seats)):
-            return
-        seated, steps = np.resize(first, n_seats), np.zeros(n_seats, int)
-        block = members.block_of(places[seated], lambda array, _: aligned_copy(array))
-        taken = np.arange(len(first))
-        own = [*compress(zip(block.arrays, whole.arrays), members.stacked)]
-        own = [pair for pair in (*own, (block.weights, whole.weights)) if pair[0] is not None]
-        while len(taken):
-            table[seated[taken]] = lines = np.asarray(run(table[seated], block))[taken]
-            steps += 1
-            over = (lines[:, -1] >= CLEAR) | (steps[taken] >= _MAX_STEPS)
-            progress.step(count=int((lines[:, -1] == CLEAR).sum()))
-            others = called(int(over.sum()))
-            freed = taken[over][: len(others)]
-            seated[freed], steps[freed], taken = others, 0, np.concatenate([taken[~over], freed])
-            for seats, array in own if others else ():
-                seats[freed] = rows_of(array, places[others])
+        seated = np.array(called(n_seats), int)
+        expand = expander() if len(seated) else None
+        while expand and len(seated):
+            lines = table[seated].T.copy()
+            found = expand(places[seated], trial_of(lines, size).T)
+            lines = advanced(lines, np.moveaxis(found, 0, -1).copy())
+            table[seated], steps[seated] = lines.T, steps[seated] + 1
+            progress.step(count=int((lines[-1] == CLEAR).sum()))
+            over = np.flatnonzero((lines[-1] >= CLEAR) | (steps[seated] >= _MAX_STEPS))
+            others = called(len(over))
+            seated[over[: len(others)]] = others
+            seated = np.delete(seated, over[len(others) :])
 
     def work(_: int) -> None:
         try:
@@ -171,23 +123,24 @@ def _on_host(
         finally:  # or an interrupt would wait until the other threads had solved every member
             called(len(table))
 
-    map_blocks(work, range(min(thread_count(), len(table) // n_seats + 1)))
-    return State.of(table, members.start.shape[1])
+    map_blocks(work, range(min(thread_count(), -(-len(table) // n_seats) or 1)))
+    return State.of(table, size)
 
 
 def _on_device(
-    run: Callable[..., Array], members: Members, placement: Placement, progress: Progress
+    expand: Callable[..., Array], members: TracedMembers, placement: Placement, progress: Progress
 ) -> State:
     """Advance all the members at once: a device is better kept full than spared finished ones."""
-    count = len(members.start)
+    count, size = members.start.shape
+    trials = compiled((trial_of, size), lambda table: trial_of(table.T, size).T)
     padded = placement.rounded(count)
     chosen = slice(None) if padded == count else np.resize(np.arange(count), padded)
     block = members.block_of(chosen, placement.put)
     table = placement.put(initial(members.start[chosen]), True)
     for _ in range(_MAX_STEPS):
-        table = run(table, block)
+        table = _advance(table, expand(trials(table), block))
         if np.asarray(table[:, -1]).min() >= CLEAR:
             break
-    state = State.of(np.array(table)[:count], members.start.shape[1])
+    state = State.of(np.array(table)[:count], size)
     progress.step(count=int((state.phase == CLEAR).sum()))
     return state

@@ -172,7 +172,7 @@ def is_witnessed(point: Point, root: Array, passed: Sequence[Point], slope: floa
 def can_probe(move: Any, slope: Any) -> Any:
     """Whether every entry of `move` is about as long as one of the `probe_lengths`."""
     sizes = abs(move)
-    return ((sizes > _SHORTEST / 2) & (sizes > 10 * slope) & (sizes < _LONGEST)).all()
+    return ((sizes > _SHORTEST / 2) & (sizes > 10 * slope) & (sizes < _LONGEST)).all(0)
 
 
 def matches(change: Any, expected: Any, move: Any) -> Any:
@@ -182,4 +182,4 @@ def matches(change: Any, expected: Any, move: Any) -> Any:
 
 def agrees(change: Any, expected: Any, move: Any) -> Any:
     """Whether every entry `matches`."""
-    return matches(change, expected, move).all()
+    return matches(change, expected, move).all(0)

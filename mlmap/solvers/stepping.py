@@ -1,19 +1,14 @@
-"""One step of the dense trust region, in a form that JAX can map over the members of a batch.
+"""One step of the dense trust region, for all the members of a batch at once.
 
-It only ever certifies a clear optimum: any member in doubt is left to a single fit.
+It runs in NumPy with a last axis of members, which needs no compiling, and on a device under
+``vmap``. It only ever certifies a clear optimum: any member in doubt is left to a single fit.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from mlmap.objective import special
 from mlmap.objective.base import Array
-from mlmap.objective.derivatives import Block, linearised, local_loss
-from mlmap.objective.graph import Graph
 from mlmap.solvers.local import EPS, agrees, can_probe, filled, signs
 from mlmap.solvers.trust_region import LEAP, descent, first_radius, resized
 
@@ -40,89 +35,106 @@ class State(NamedTuple):
 
     @classmethod
     def of(cls, table: Any, size: int) -> State:
-        """Return views of a table of members: one array is quicker to pass than many."""
-        parts, start = [], 0
-        for rank in _RANKS:
-            part = table[..., start : (start := start + size**rank)]
-            parts.append(part.reshape(table.shape[:-1] + (size,) * rank))
-        return cls(*parts)
+        """Return views of a table with a line for each member."""
+        return cls(*(np.moveaxis(part, -1, 0) for part in _fields(table.T, size)))
 
 
 _RANKS = State(1, 0, 1, 2, 1, 0, 1, 2, 1, 1, 1, 0)
 
 
-def expanded(graphs: Sequence[Graph], state: State, blocks: Sequence[Block]) -> Any:
-    """Return the Hessian at the trial, its gradient under it, and the value in the last column."""
-
-    def objective(x: Any) -> Any:
-        own, rules = x * state.owned, special.BATCH_RULES
-        spare = (x - own) @ (x - own) / 2  # a bowl keeps the other coordinates out of the way
-        return spare + sum(local_loss(g, own, block, rules) for g, block in zip(graphs, blocks))
-
-    def slope(x: Any) -> Any:
-        return jnp.append(*jax.value_and_grad(objective)(x)[::-1])
-
-    return jnp.vstack(linearised(slope, state.trial, jnp.eye(len(state.x)))[::-1])
+def _fields(lines: Any, size: int) -> State:
+    """Return views of the cells along the first axis: one array is quicker to pass than many."""
+    parts, start = [], 0
+    for rank in _RANKS:
+        part = lines[start : (start := start + size**rank)]
+        parts.append(part.reshape((size,) * rank + lines.shape[1:]))
+    return State(*parts)
 
 
-def advanced(line: Any, found: Any) -> Any:
-    """Accept or reject a member's trial, given what was `found` there, and choose the next."""
-    state = State.of(line, len(found) - 1)
-    value, gradient, hessian = found[-1, -1], found[-1, :-1], found[:-1, :-1]
-    finite = jnp.isfinite(value + gradient.sum() + hessian.sum())
-    step, first = state.trial - state.x, jnp.isinf(state.value)
-    promised = -step @ (state.gradient + state.hessian @ step / 2)
+def trial_of(lines: Any, size: int) -> Any:
+    """Return where the members are to be evaluated next."""
+    state = _fields(lines, size)
+    return state.trial * state.owned
+
+
+def _times(vector: Any, matrix: Any) -> Any:
+    return (vector[:, None] * matrix).sum(0)
+
+
+def _spectrum(matrix: Any, xp: Any) -> list[Any]:
+    """Return the eigenvalues, the eigenvectors, and the symmetric root of the inverse."""
+    values, vectors = xp.linalg.eigh(xp.nan_to_num(matrix.T))
+    root = vectors / xp.sqrt(values)[..., None, :] @ vectors.mT
+    return [xp.asarray(part.T, copy=True) for part in (values, vectors.mT, root)]
+
+
+def advanced(line: Any, found: Any, xp: Any = np) -> Any:
+    """Accept or reject each member's trial, given what was `found` there, and choose the next.
+
+    That is the matrix of an `Expander`, at the `trial_of` its line.
+    """
+    size = len(found) - 1
+    state, each = _fields(line, size), (1,) * (line.ndim - 1)
+    # A bowl keeps the coordinates that a member lacks out of the way.
+    owned, spare = state.owned, state.trial * (1 - state.owned)
+    value, gradient = found[-1, -1] + (spare**2).sum(0) / 2, found[-1, :-1] * owned + spare
+    bowl = np.eye(size).reshape(size, size, *each) * (1 - owned)
+    hessian = found[:-1, :-1] * owned * owned[:, None] + bowl
+    finite = xp.isfinite(value + gradient.sum(0) + hessian.sum((0, 1)))
+    step, first = state.trial - state.x, xp.isinf(state.value)
+    promised = -(step * (state.gradient + _times(step, state.hessian) / 2)).sum(0)
     gain, rounding = state.value - value, 1e3 * EPS * abs(state.value)
-    ratio = jnp.where((promised < rounding) & (gain > -1e6 * rounding), 1.0, gain / promised)
-    ratio = jnp.where(finite, ratio, 0.0)
+    ratio = xp.where((promised < rounding) & (gain > -1e6 * rounding), 1.0, gain / promised)
+    ratio = xp.where(finite, ratio, 0.0)
     taken = (state.phase == _SEARCHING) & finite & (first | (ratio > 1e-4))
     # The witness is the probe of `is_quadratic`, or until then the start of the last long step.
     probed, is_long = state.phase == _PROBING, taken & ~first & (promised > _PROBE**2 / 10)
     witness, its_gradient = (
-        jnp.where(probed, probe, jnp.where(is_long, last, kept))
+        xp.where(probed, probe, xp.where(is_long, last, kept))
         for probe, last, kept in [
             (state.trial, state.x, state.witness),
             (gradient, state.gradient, state.its_gradient),
         ]
     )
     x, value, gradient, hessian = (
-        jnp.where(taken, *pair) for pair in zip((state.trial, value, gradient, hessian), state)
+        xp.where(taken, *pair) for pair in zip((state.trial, value, gradient, hessian), state)
     )
-    current = jnp.sqrt(abs(jnp.diag(hessian)))
-    peak = jnp.maximum(state.peak, current)
-    scale = filled(peak, x, jnp)
-    values, vectors = jnp.linalg.eigh(hessian / scale / scale[:, None])
-    slopes, convex = gradient / scale @ vectors, values[0] > 0
-    opening = jnp.where(
+    current = xp.sqrt(abs(xp.diagonal(hessian).T))
+    peak = xp.maximum(state.peak, current)
+    scale = filled(peak, x, xp)
+    values, vectors, root = _spectrum(hessian / scale / scale[:, None], xp)
+    slopes, convex = _times(gradient / scale, vectors), values[0] > 0
+    opening = xp.where(
         convex,
-        first_radius(x, scale, slopes, True, jnp),
-        first_radius(x, scale, slopes, False, jnp),
+        first_radius(x, scale, slopes, True, xp),
+        first_radius(x, scale, slopes, False, xp),
     )
-    length = jnp.linalg.norm(step * filled(state.peak, state.x, jnp))
-    opening = jnp.where(state.radius > 0, state.radius, opening)
-    radius = jnp.where(first, opening, resized(state.radius, length, ratio, jnp))
+    length = xp.linalg.norm(step * filled(state.peak, state.x, xp), axis=0)
+    opening = xp.where(state.radius > 0, state.radius, opening)
+    radius = xp.where(first, opening, resized(state.radius, length, ratio, xp))
     # Symmetric, so that a probe moves each uncoupled coordinate in full. Eigenvectors may mix them.
-    root = vectors / jnp.sqrt(values) @ vectors.T / scale[:, None]
+    root = root / scale[:, None]
     # Close, or after a step so small that Newton's method must have squared it, at rounding level.
-    left, unit = (slopes**2 / values).sum(), jnp.minimum(abs(value), 1.0)
+    left, unit = (slopes**2 / values).sum(0), xp.minimum(abs(value), 1.0)
     close = convex & (
-        (left < _CLOSE * unit) | (~first & (jnp.maximum(left, promised) < 100 * _CLOSE * unit))
+        (left < _CLOSE * unit) | (~first & (xp.maximum(left, promised) < 100 * _CLOSE * unit))
     )
-    wary = (slopes**2 / abs(values)).sum() > unit  # of negative curvature, while there is slope
-    stride = vectors @ descent(jnp.where(wary, abs(values), values), slopes, radius, jnp)[0] / scale
-    stride /= jnp.maximum((abs(stride) / (LEAP * (1 + abs(x)))).max(), 1.0)
-    trial = x + jnp.where(close, _PROBE * root @ signs(len(x)), stride)
-    move = (witness - x) @ hessian @ root
-    holds = can_probe(move, abs(gradient @ root).max())
-    holds &= agrees((its_gradient - gradient) @ root, move, move)
+    wary = (slopes**2 / abs(values)).sum(0) > unit  # of negative curvature, while there is slope
+    stride = descent(xp.where(wary, abs(values), values), slopes, radius, xp)[0]
+    stride = (vectors * stride).sum(1) / scale
+    stride /= xp.maximum((abs(stride) / (LEAP * (1 + abs(x)))).max(0), 1.0)
+    trial = x + xp.where(close, _PROBE * (root * signs(size).reshape(size, *each)).sum(1), stride)
+    move = _times(_times(witness - x, hessian), root)
+    holds = can_probe(move, abs(_times(gradient, root)).max(0))
+    holds &= agrees(_times(its_gradient - gradient, root), move, move)
     # A coordinate that runs away loses its curvature, and gains about as much as it leaves.
-    crawls = taken & ~close & (left < promised) & (promised < jnp.minimum(2 * left, _CRAWL * unit))
+    crawls = taken & ~close & (left < promised) & (promised < xp.minimum(2 * left, _CRAWL * unit))
     # Where the curvature has faded, rounding can pass for a maximum.
-    firm = (values[0] > _CONDITION) & (current > peak / 10).all()
+    firm = (values[0] > _CONDITION) & (current > peak / 10).all(0)
     lost = (first & ~finite) | crawls | (close & ~firm)
     # The curvature of a far start is forgotten well before the end, or it would seem to be lost.
-    peak = jnp.where(convex & (left > _NEARING[0]) & (left < _NEARING[1]), current, peak)
-    phase = jnp.select(
+    peak = xp.where(convex & (left > _NEARING[0]) & (left < _NEARING[1]), current, peak)
+    phase = xp.select(
         [lost, (close | probed) & holds, probed, close],
         [_DOUBTFUL, CLEAR, _DOUBTFUL, _PROBING],
         _SEARCHING,
@@ -141,7 +153,8 @@ def advanced(line: Any, found: Any) -> Any:
         state.owned,
         phase,
     )
-    return jnp.where(state.phase < CLEAR, jnp.concatenate([a.ravel() for a in new]), line)
+    cells = xp.concatenate([part.reshape(-1, *line.shape[1:]) for part in new])
+    return xp.where(state.phase < CLEAR, cells, line)
 
 
 def initial(start: Array, radius: float = 0.0) -> Array:

@@ -1,7 +1,7 @@
 """Trust-region Newton on the exact, dense Hessian.
 
-`descent` and `resized` are written against an array namespace: they run in NumPy for one fit and
-under ``vmap`` for many.
+`descent`, `resized` and `first_radius` also serve a batch: in NumPy, with a last axis of members,
+and on a device under ``vmap``.
 """
 
 import math
@@ -42,21 +42,22 @@ def descent(values: Any, slopes: Any, radius: Any, xp: Any = np) -> tuple[Any, A
 
     Returns the step and whether it is the plain Newton step.
     """
-    if xp is np and values.min() > 1e-100 and (step := -slopes / values) @ step <= radius**2:
+    alone = xp is np and values.ndim == 1
+    if alone and values.min() > 1e-100 and (step := -slopes / values) @ step <= radius**2:
         return step, True
-    lowest = xp.minimum(values.min(), 0.0)
+    lowest = xp.minimum(values.min(0), 0.0)
     shifted = values - lowest
     # A nudge along negative curvature, so that a saddle with no slope is left too.
     nudge = -1e-8 * lowest * radius * (shifted == 0)
     slopes = xp.where(abs(slopes) < nudge, nudge, slopes)
-    shift = xp.maximum((abs(slopes) / radius - shifted).max(), 0.0)
+    shift = xp.maximum((abs(slopes) / radius - shifted).max(0), 0.0)
     for _ in range(8):  # Newton on the secular equation, which from below rises to the root
         bends = xp.maximum(shifted + shift, 1e-300)
         step = -slopes / bends
-        length = xp.sqrt(step @ step)
-        if xp is np and length <= 1.01 * radius:
+        length = xp.sqrt((step**2).sum(0))
+        if xp is np and not (length > 1.01 * radius).any():
             break
-        gain = (length / radius - 1) * length**2 / (step @ (step / bends))
+        gain = (length / radius - 1) * length**2 / (step**2 / bends).sum(0)
         shift = xp.where(length > 1.01 * radius, shift + gain, shift)
     return step, (shift == 0) & (lowest == 0)
 
@@ -69,8 +70,8 @@ def resized(radius: Any, length: Any, ratio: Any, xp: Any = np) -> Any:
 
 def first_radius(x: Any, scale: Any, slopes: Any, bold: bool, xp: Any = np) -> Any:
     """Return a short first radius, or for a `bold` start one that admits the Newton step."""
-    size = xp.maximum(xp.linalg.norm(scale * x), 1.0)
-    return 30 * xp.maximum(size, xp.linalg.norm(slopes)) if bold else 0.1 * size
+    size = xp.maximum(xp.linalg.norm(scale * x, axis=0), 1.0)
+    return 30 * xp.maximum(size, xp.linalg.norm(slopes, axis=0)) if bold else 0.1 * size
 
 
 class Model(NamedTuple):
