@@ -15,7 +15,6 @@ from mlmap.inference.result import Fit
 from mlmap.objective.base import Array
 from mlmap.objective.data import as_column
 from mlmap.objective.workers import serial_blas
-from mlmap.solvers.batched import MAX_SIZE
 from mlmap.solvers.progress import Progress
 
 _LONG = 20_000  # rows, past which a member gains nothing from company
@@ -60,8 +59,7 @@ def keys_of(by: Any, column: Callable[[str], Any]) -> dict[str, Any]:
 
 def can_batch(problem: Problem, options: Options) -> bool:
     """Whether the batched solver gives what a single fit of this kind would."""
-    plain = options.solver is None and options.starts == 1 and problem.lasso is None
-    return plain and not problem.kinked and 0 < problem.layout.size <= MAX_SIZE
+    return options.solver is None and options.starts == 1 and problem.can_batch
 
 
 def buckets(lengths: Array, cheap: int = _CHEAP_PADDING) -> Iterator[tuple[int, Array]]:

@@ -1,6 +1,7 @@
 """Covariances, intervals, derived quantities and comparisons, against closed forms and R."""
 
 import pickle
+from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
@@ -254,3 +255,23 @@ def test_a_fit_of_a_lambda_pickles_without_its_rows():
     assert again.table().equals(fit.table())
     with pytest.raises(ValueError, match="training rows"):
         again.stderr("HC0")
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_bootstrap_refits_are_the_same_together_and_alone(random, monkeypatch, by_hand):
+    x, prior = random.normal(size=60), mlmap.priors.Normal(scale=2.0)
+    y, clusters = random.poisson(np.exp(x / 2)) * 1.0, np.arange(60) // 3
+    if by_hand:
+        fit = mlmap.fit(
+            lambda b, d: d[1] * b * d[0] - jnp.exp(b * d[0]), 0.0, (x, y), log_prior=prior
+        )
+    else:
+        fit = mlmap.regress(x, y, "poisson", prior=prior, offset=x / 4)
+
+    table = partial(fit.conf_int, method="bootstrap", draws=40, cluster=clusters)
+    monkeypatch.setattr("mlmap.inference.bootstrap._WORTH_COMPILING", 1)
+    with monkeypatch.context() as patch:
+        patch.setattr("mlmap.inference.bootstrap._estimates", None)
+        together = table()
+    monkeypatch.setattr("mlmap.inference.bootstrap._members", lambda *_: None)
+    assert_allclose(together, table(), rtol=1e-5)

@@ -11,9 +11,16 @@ from mlmap.inference.sandwich import check_clusters, cluster_codes
 from mlmap.inference.search import nearby_optimum, search
 from mlmap.inference.solved import Solved
 from mlmap.objective.base import Array
-from mlmap.objective.workers import serial_blas
+from mlmap.objective.linear import LinearLikelihood
+from mlmap.objective.linear_members import LinearMembers
+from mlmap.objective.members import Members, TracedMembers
+from mlmap.objective.workers import row_slices, serial_blas
 from mlmap.randomness import generator
+from mlmap.solvers.batched import solve_many
 from mlmap.solvers.progress import Progress
+
+_WORTH_COMPILING = 500  # refits
+_AT_ONCE = 2**21  # weights that are drawn
 
 
 def bootstrap(
@@ -45,15 +52,41 @@ def bootstrap(
     values = np.full((draws, len(layout.names)), np.nan)
     at_edge = np.zeros(len(layout.names))
     with Progress(show, "bootstrap", draws) as progress, serial_blas():
-        for row in values:
-            counts = random.multinomial(round(units.sum()), units / units.sum()).astype(float)
-            resampled = problem.reweighted(
-                counts if codes is None else counts[codes] * weights, start
-            )
-            row[:], ran_away = _estimates(resampled, solved)
-            at_edge += ran_away
-            progress.step()
+        for part in row_slices(draws, max(_AT_ONCE // len(weights), 1)):
+            shares, block = units / units.sum(), values[part]
+            counts = random.multinomial(round(units.sum()), shares, len(block)).astype(float)
+            counts = counts if codes is None else counts[:, codes] * weights
+            for k in _together(solved, counts, block, progress):
+                block[k], ran_away = _estimates(problem.reweighted(counts[k], start), solved)
+                at_edge += ran_away
+                progress.step()
     return values, at_edge / draws
+
+
+def _together(solved: Solved, weights: Array, values: Array, progress: Progress) -> Array:
+    """Fill in the `values` of the refits that a batch can settle, and return the other ones."""
+    problem = solved.problem
+    smooth = solved.verdict.status == "converged" and not solved.outcome.kinked
+    members = _members(problem, weights, solved.x) if smooth and problem.can_batch else None
+    if members is None:
+        return np.arange(len(weights))
+    with np.errstate(all="ignore"):
+        x, _, _, clear = solve_many(members, problem.priors, None, progress)
+    values[clear] = solved.layout.values(x)[clear]
+    return np.flatnonzero(~clear)
+
+
+def _members(problem: Problem, weights: Array, x: Array) -> Members | None:
+    """Return the likelihood under each line of `weights`, unless single fits would be quicker."""
+    rows, start = problem.likelihood, np.tile(x, (len(weights), 1))
+    if rows.placement is not None or not LinearMembers.are_small(rows.length, rows.size):
+        return None
+    if isinstance(rows, LinearLikelihood) and LinearMembers.can_add(problem.priors):
+        return LinearMembers(rows, weights, start)
+    if len(weights) < _WORTH_COMPILING:
+        return None
+    graph, block = rows.as_function().whole()
+    return TracedMembers(graph, block._replace(weights=weights), [False] * len(block.arrays), start)
 
 
 def _estimates(problem: Problem, original: Solved) -> tuple[Any, Any]:

@@ -10,6 +10,7 @@ from mlmap.errors import choose, listing, whole
 from mlmap.objective.base import Array, Likelihood, Objective, Sum
 from mlmap.objective.devices import requested
 from mlmap.objective.parameters import Layout
+from mlmap.solvers.batched import MAX_SIZE
 from mlmap.solvers.lasso import Lasso
 from mlmap.solvers.stochastic import SGD, sgd
 
@@ -70,6 +71,11 @@ class Problem:
     @property
     def has_prior(self) -> bool:
         return bool(self.priors) or self.lasso is not None
+
+    @property
+    def can_batch(self) -> bool:
+        """Whether the batched solver reaches what the default search would."""
+        return self.lasso is None and not self.kinked and 0 < self.layout.size <= MAX_SIZE
 
     def is_large(self, size: int) -> bool:
         """Whether errors for `size` parameters cost enough to wait until they are asked for."""

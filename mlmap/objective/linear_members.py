@@ -16,6 +16,8 @@ from mlmap.objective.limits import Limits
 from mlmap.objective.linear import LinearLikelihood
 from mlmap.objective.members import Expander, Members, TracedMembers
 
+_LONG, _HEAVY = 10_000, 3e6  # of one member: rows, and rows times the square of its parameters
+
 type _Slot = tuple[Array, slice]  # a design, as (members, columns, rows), and its coordinates
 
 
@@ -39,6 +41,11 @@ class LinearMembers(Members):
         """Return a member for each line of `Y`, in which only the `counted` cells have weight."""
         weights = counted * (1.0 if rows.weights is None else rows.weights)
         return cls(rows, np.broadcast_to(weights, Y.shape), start, Y=Y)
+
+    @staticmethod
+    def are_small(n_rows: int, size: int) -> bool:
+        """Whether members of this shape gain by company. A large one does better alone."""
+        return n_rows <= _LONG and n_rows * size**2 <= _HEAVY
 
     @staticmethod
     def can_add(priors: Sequence[Any]) -> bool:

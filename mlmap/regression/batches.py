@@ -23,7 +23,6 @@ from mlmap.solvers.progress import Progress
 from mlmap.together import Together
 
 _FEW, _WORTH_COMPILING = 4, 32  # members, below which single fits are as quick
-_LONG, _HEAVY = 10_000, 3e6  # of one member: rows, and rows times the square of its parameters
 
 
 class RegressionBatch(Batch):
@@ -103,7 +102,7 @@ def _in_best_form(members: LinearMembers, problem: Problem, placement: Any) -> M
     (count, rows), size = members.weights.shape, members.start.shape[1]
     if placement is not None:
         return members.traced()
-    if rows > _LONG or rows * size**2 > _HEAVY:
+    if not members.are_small(rows, size):
         return None
     if members.can_add(problem.priors):
         return members
