@@ -240,6 +240,8 @@ def explore(
     lengths = np.linalg.norm(parts.loose * scale[:, None], axis=0)
     anywhere = parts.loose @ (signs(len(lengths)) / lengths)
     for k, direction in enumerate((-parts.travel, anywhere, -anywhere)):
+        if not direction.any():
+            continue
         shape, where = _walk(objective, point, parts.regular, direction, unit)
         if shape != "level":
             return "plateau" if shape == "one_sided" and k else shape, where

@@ -67,6 +67,8 @@ def is_held(problem: Problem, outcome: Outcome) -> bool:
     gone = verdict.axes if len(verdict.axes) else np.flatnonzero(verdict.loose.any(1))
 
     def pulls_back(onward: Array) -> bool:
+        if not onward[gone].any():
+            return False
         beyond = problem.objective.slope(x + onward)
         pulls = (beyond.gradient * onward)[gone]
         if not (beyond.value < outcome.value + 0.01 and (pulls > 0).mean() > 0.75):

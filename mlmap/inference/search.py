@@ -13,6 +13,7 @@ from mlmap.objective.base import Array, Objective, Point
 from mlmap.objective.roots import whiten
 from mlmap.objective.workers import serial_blas
 from mlmap.randomness import generator
+from mlmap.solvers.conjugate import newton_cg
 from mlmap.solvers.local import Manner, Solution, filled, scales
 from mlmap.solvers.progress import Progress
 from mlmap.solvers.proximal import first_point, proximal_newton
@@ -34,6 +35,7 @@ _RETRIES = (
     (Manner.WARY, 0.3),
 )
 _FINE = 1e-10  # nats: the unit of a search whose whole loss may be tiny
+_UNSEEN = 1e3  # a unit that leaves 1e-4 standard errors, which no held-out score can see
 _LONG_PATH = 20  # steps
 _LEVEL = 1e-5  # nats a row: well above what rounding hides of the way to an edge
 _PATIENCE = 6000  # steps, after which there are no more retries
@@ -82,16 +84,21 @@ def next_on_path(problem: Problem, last: Outcome) -> Outcome | None:
     Its verdict is not renewed, so with a lasso the optimum need not be the only one.
     """
     lasso, objective, steps = problem.lasso, problem.objective, Progress(False)
-    if lasso is None:
+    if lasso is None and len(last.x) <= WIDE:
         found = nearby_optimum(problem, last)
         return found and last._replace(x=found.x, value=found.value)
-    if last.verdict.status != "converged" or last.kinked:
+    if last.kinked or last.verdict.status != "converged":
         return None
     with np.errstate(all="ignore"):
-        point = first_point(objective, last.x) if problem.priors else last.witness
-        unit = 1e3 * unit_of(point)  # within 1e-4 standard errors, which no held-out score can see
-        point, optimal, _ = proximal_newton(objective, lasso, point, unit, steps)
-    moved = last._replace(x=point.x, value=point.value + lasso.value(point.x), witness=point)
+        unit = _UNSEEN * unit_of(last.witness)
+        if lasso is None:
+            point = newton_cg(objective, objective.slope(problem.start), unit, steps, True).point
+            optimal, value = point.finite, point.value
+        else:
+            point = first_point(objective, last.x) if problem.priors else last.witness
+            point, optimal, _ = proximal_newton(objective, lasso, point, unit, steps)
+            value = point.value + lasso.value(point.x)
+    moved = last._replace(x=point.x, value=value, witness=point)
     return moved if optimal and steps.count <= _LONG_PATH else None
 
 

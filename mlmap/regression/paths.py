@@ -23,6 +23,7 @@ from mlmap.regression.result import RegressionFit
 from mlmap.regression.specification import split_keywords
 from mlmap.regression.steps import model_of, result_of
 from mlmap.solvers.progress import Progress
+from mlmap.solvers.strategy import WIDE
 
 
 class Path:
@@ -192,6 +193,7 @@ def _follow(
     Unless each is to be `judged`, an outcome may have the verdict of an earlier one.
     """
     outcome: Outcome | None = None
+    passed: list[Array] = []
     for strength in grid:
         posterior = with_priors(
             problem, [(prior.times(strength), entries) for prior, entries in assignment]
@@ -201,8 +203,20 @@ def _follow(
         if outcome.verdict.failed or outcome.verdict.cause == "exact":
             return
         progress.step()
-        problem = replace(problem, start=_restart(problem, outcome), warm=True)
+        passed = [*passed[-2:], _restart(problem, outcome)]
+        dear = posterior.lasso is None and len(outcome.x) > WIDE and len(passed) == 3
+        problem = replace(
+            problem, start=_ahead(problem, *passed) if dear else passed[-1], warm=True
+        )
         yield float(strength), posterior, outcome
+
+
+def _ahead(problem: Problem, first: Array, second: Array, third: Array) -> Array:
+    """Return where a smooth path goes next if its moves keep their pace, should that gain."""
+    before, last = second - first, third - second
+    ahead = third + np.clip(last @ before / (before @ before or 1.0), 0.0, 1.5) * last
+    new, old = (problem.likelihood.slope(x).value for x in (ahead, third))
+    return ahead if new < old else third
 
 
 def _restart(problem: Problem, outcome: Outcome) -> Array:

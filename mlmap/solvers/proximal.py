@@ -33,7 +33,8 @@ class Reached(NamedTuple):
 
 def _is_many(objective: Objective) -> bool:
     """Whether a working set saves more than the further passes over the rows that it takes."""
-    return objective.size > _FEW and not objective.bound_by_rows
+    few = _FEW if objective.costly_curvature else _JOINING
+    return objective.size > few and not objective.bound_by_rows
 
 
 def first_point(objective: Objective, x: Array) -> Point:
