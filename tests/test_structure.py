@@ -130,3 +130,24 @@ def test_clusters_too_many_to_hold_at_once_are_summed_in_shares(panel, random):
     scores = pd.DataFrame(X * (panel.y - fit.predict()).to_numpy()[:, None])
     moves = scores.groupby(panel.pair).sum().to_numpy() @ fit.cov().to_numpy()
     assert_allclose(fit.cov(cluster="pair"), moves.T @ moves * 35_000 / 34_999, atol=1e-12)
+
+
+@pytest.mark.parametrize("cluster", [None, "firm", "year"])
+def test_errors_with_many_fixed_effects_match_the_dense_formula(random, cluster):
+    firm = np.concatenate([np.arange(450), random.integers(10, 450, 2000)])  # some are seen once
+    data = pd.DataFrame({"firm": firm, "year": random.integers(12, size=len(firm))})
+    data["x"] = random.normal(size=len(firm)) + firm / 200
+    data["y"] = data["x"] * (1 + random.normal(size=len(firm)))
+    fit = mlmap.regress("y ~ x + C(firm) + C(year)", data)
+    dummies = [np.eye(n)[data[name], 1:] for name, n in (("firm", 450), ("year", 12))]
+    X = np.column_stack([np.ones(len(firm)), data["x"], *dummies])
+    bread = np.linalg.inv(X.T @ X)
+    residuals = data["y"].to_numpy() - X @ (bread @ (X.T @ data["y"]))
+    plain = bread * (residuals @ residuals) / (len(X) - len(bread))
+    assert_allclose(fit.cov().iloc[:-1, :-1], plain, atol=1e-8)
+    scores = X * residuals[:, None]
+    if cluster:
+        scores = pd.DataFrame(scores).groupby(data[cluster]).sum().to_numpy()
+        scores = scores * np.sqrt(len(scores) / (len(scores) - 1))
+    robust = bread @ scores.T @ scores @ bread
+    assert_allclose(fit.cov("HC0", cluster=cluster).iloc[:-1, :-1], robust, atol=1e-8)

@@ -15,6 +15,7 @@ from mlmap.inference.problem import Problem
 from mlmap.inference.record import Errors, Record, inestimable, length
 from mlmap.inference.sandwich import by_cluster, by_row, check_clusters
 from mlmap.inference.verdict import Outcome
+from mlmap.objective.arrows import product
 from mlmap.objective.base import Array, Objective, placed, require_dense, unit_columns
 from mlmap.objective.roots import square_root
 from mlmap.objective.team import Team
@@ -157,7 +158,7 @@ class Solved:
         """Return the covariance root for the likelihood's `information`, given along `basis`."""
         for prior in self.problem.priors:
             information = information + basis.T @ prior.curvature(self.x).times(basis)
-        return basis @ square_root(information, inverse=True)
+        return product(basis, square_root(information, inverse=True))
 
     def information(self, kind: str | None) -> tuple[Array, str]:
         """Return the covariance root of this kind, or the model's natural one, and its name."""
@@ -247,7 +248,7 @@ class Solved:
             check_clusters(groups)
             small = (n - 1) / (n - k) if kind == "HC1" else 1.0
             label = f"{groups:,} clusters, with factor G/(G-1)" + "·(n-1)/(n-k)" * (kind == "HC1")
-            root = bread @ square_root(groups / (groups - 1) * small * middle)
+            root = product(bread, square_root(groups / (groups - 1) * small * middle))
             return root, label, dof if dof == np.inf else groups - 1
         leverages = self.leverages() if kind in ("HC2", "HC3") else None
 
@@ -256,7 +257,7 @@ class Solved:
             return by_row(part.likelihood, self.x, bread, inflation)
 
         middle = (n / (n - k) if kind == "HC1" else 1.0) * self.summed(spread, bread)
-        return bread @ square_root(middle), f"the {kind} sandwich", dof
+        return product(bread, square_root(middle)), f"the {kind} sandwich", dof
 
     def log_evidence(self) -> float:
         """Return Laplace's approximation to the integral over the natural values."""

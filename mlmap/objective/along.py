@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from mlmap.objective.arrows import product
 from mlmap.objective.base import Array
 from mlmap.objective.chain import Chain
 from mlmap.objective.workers import fold_blocks, map_blocks, row_slices
@@ -37,7 +38,7 @@ def hessian(blocks: Blocks, basis: Array, bends: Callable[[int], Array]) -> Arra
     if is_narrow(basis):
         return None
     whole = fold_blocks(lambda k: blocks[k][0].hessian(bends(k)), range(len(blocks)), np.add)
-    found = basis.T @ whole @ basis
+    found = product(basis.T, product(whole, basis))
     return found if (whole.diagonal() @ basis**2 <= _CANCELLING * found.diagonal()).all() else None
 
 
@@ -47,12 +48,12 @@ def traces(blocks: Blocks, basis: Array, bends: Callable[[slice], Array]) -> Arr
     Those of the last pairs may be left out.
     """
     cost = sum(count * design.pairing_cost for design, count, _ in blocks[0][0].predictors)
-    if basis.shape[1] < cost or len(basis) ** 2 > 100 * blocks[-1][1].stop:
+    if basis.shape[1] < cost or len(basis) ** 2 > 1000 * blocks[-1][1].stop:
         return None
 
     def against(matrix: Array) -> Array:
         return np.concatenate(map_blocks(lambda b: b[0].traces(bends(b[1]), matrix), blocks))
 
-    covariance = basis @ basis.T
+    covariance = product(basis, basis.T)
     found, uncoupled = against(covariance), against(np.diag(covariance.diagonal()))
     return found if (uncoupled <= _CANCELLING * found).all() else None

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
+from mlmap.objective.arrows import product
+
 type Array = np.ndarray[Any, Any]
 
 # Past this many parameters a dense curvature (3.2 GB) is refused rather than attempted.
@@ -169,7 +171,7 @@ class Likelihood(Objective):
     def sum_products(self, x: Array, basis: Array, codes: Array) -> Array:
         """Return the sum of the outer products of the `score_sums`."""
         sums = self.score_sums(x, basis, codes)
-        return sums.T @ sums
+        return product(sums.T, sums)
 
     def take(self, rows: slice | Array) -> Likelihood:
         """Return the likelihood of some of the rows, if they are independent."""

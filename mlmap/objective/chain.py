@@ -113,7 +113,8 @@ class Chain:
         for (i, j), bend in zip(self.density.pairs, bends):
             (a, rows), (b, columns) = by_slot[i], by_slot[j]
             hessian[rows, columns] = a.cross(b, bend)
-            hessian[columns, rows] = hessian[rows, columns].T
+            if i != j:
+                hessian[columns, rows] = hessian[rows, columns].T
         return hessian
 
     def _by_slot(self) -> list[tuple[Design, slice]]:

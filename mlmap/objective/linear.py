@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from mlmap.objective import along
+from mlmap.objective.arrows import product
 from mlmap.objective.base import (
     Array,
     Curvature,
@@ -132,6 +133,8 @@ class LinearLikelihood(Likelihood):
         return self._fold(x, self._first_order, False)
 
     def expand(self, x: Array) -> Point:
+        if self.size**2 > self.n_rows * (self._n_dense + 8):  # one Hessian outweighs all the rows
+            return self._evaluate(x, 2, True)
         return self._fold(x, 2, True)
 
     def _bends(self, x: Array, loaded: Chain | None = None) -> Array:
@@ -220,7 +223,7 @@ class LinearLikelihood(Likelihood):
         sums = np.zeros((codes.max() + 1, self.size))
         for present, part in stream_blocks(of, list(zip(self.blocks, self._slices))):
             sums[present] += part
-        return sums @ basis
+        return product(sums, basis)
 
     def sum_products(self, x: Array, basis: Array, codes: Array) -> Array:
         most = max(_SUMMED_CELLS // self.size, self.size)  # codes, whose sums are held at once

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy.linalg import lapack
 
+from mlmap.objective.arrows import LARGE, Arrow
 from mlmap.objective.base import Array
 
 # Eigenvalues of a scaled Hessian below WEAK have lost half their digits and are measured again.
@@ -24,9 +25,18 @@ def scaled_cholesky(matrix: Array, least: float) -> tuple[Array, Array] | None:
 
 
 def whiten(hessian: Array, least: float = WEAK) -> Array | None:
-    """Return a triangular W with ``Wᵀ H W = I``, unless `scaled_cholesky` finds no factor."""
+    """Return W with ``Wᵀ H W = I``, unless H is indefinite or its condition is below `least`.
+
+    W is triangular in some order of the coordinates.
+    """
     if not len(hessian):
         return hessian
+    if (arrow := Arrow.of(hessian)) is not None:
+        if not arrow.roots.all() or (inner := whiten(arrow.remainder, 0.0)) is None:
+            return None
+        root = arrow.inverse_root(inner)
+        spread = hessian.diagonal() @ root[:, arrow.rest] ** 2
+        return root if spread.sum() * least < 1 and np.isfinite(arrow.roots).all() else None
     found = scaled_cholesky(hessian, least)
     return None if found is None else lapack.dtrtri(found[0])[0] / found[1][:, None]
 
@@ -34,6 +44,14 @@ def whiten(hessian: Array, least: float = WEAK) -> Array | None:
 def _lower_factor(matrix: Array) -> Array | None:
     found = scaled_cholesky(matrix, WEAK)
     return None if found is None else (found[0] * found[1]).T
+
+
+def _pivoted_factor(matrix: Array, scale: Array) -> Array:
+    """Return a root with a column for each direction that is above rounding, beside `scale`."""
+    if not len(matrix):
+        return matrix
+    factor, order, rank, _ = lapack.dpstrf(matrix / scale / scale[:, None], 1e-15)
+    return np.triu(factor[:rank]).T[np.argsort(order)] * scale[:, None]
 
 
 def pivoted_roots(matrix: Array, least: float) -> tuple[Array, Array]:
@@ -53,10 +71,14 @@ def square_root(matrix: Array, inverse: bool = False) -> Array:
     """Return R with ``R Rᵀ`` equal to a positive semi-definite matrix, or to its inverse."""
     if not np.isfinite(matrix).all():
         return matrix * np.nan
-    if len(matrix) and (root := (whiten if inverse else _lower_factor)(matrix)) is not None:
-        return root  # far quicker than eigenvalues
     scale = np.sqrt(abs(matrix.diagonal()))
     scale[scale == 0] = 1.0
+    if not inverse and len(matrix) >= LARGE:
+        if (arrow := Arrow.of(matrix)) is None:
+            return _pivoted_factor(matrix, scale)
+        return arrow.root(_pivoted_factor(arrow.remainder, scale[arrow.rest]))
+    if len(matrix) and (root := (whiten if inverse else _lower_factor)(matrix)) is not None:
+        return root  # far quicker than eigenvalues
     values, vectors = np.linalg.eigh(matrix / scale / scale[:, None])
     if inverse:
         return vectors / np.sqrt(np.where(values > 0, values, np.nan)) / scale[:, None]
@@ -94,5 +116,6 @@ def weak_root(
         with_all, with_weak = np.hsplit(times(directions[:count]), [len(products)])
         coupling = directions[count:] @ with_all.T / strong
         root[count : len(used)] += coupling @ roots[:count]
-        root[:count] = square_root(with_weak - coupling.T @ coupling).T @ roots[:count]
+        inner = square_root(with_weak - coupling.T @ coupling).T
+        root[: len(inner)] = inner @ roots[:count]
     return np.linalg.qr(root, "r")
