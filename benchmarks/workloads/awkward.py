@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import polars as pl
 import statsmodels.api as sm
 from glum import GeneralizedLinearRegressor
@@ -151,6 +152,36 @@ def lacking_levels(random, groups=1000, size=100):
     )
 
 
+def gaps(random, count=1000, n=200):
+    X, signal = columns(n, 4, seed=5, scaled=False)
+    Y = random.poisson(np.exp(signal / 2 + 1), (count, n)) * 1.0
+    Y[random.random(Y.shape) < 0.02] = np.nan
+
+    def peer():
+        return [sm.Poisson(y, sm.add_constant(X), missing="drop").fit(disp=False).bse for y in Y]
+
+    return Job(
+        f"Poisson, {count:,} responses with missing values, {n} × 4",
+        lambda: mlmap.regress(X, Y.T, "poisson", progress=False).stderr(),
+        {"statsmodels loop": peer},
+    )
+
+
+def fixed_effects(random, n=100_000, levels=3000):
+    firm, x = random.integers(levels, size=n), random.normal(size=n)
+    X, y = pd.DataFrame({"firm": pd.Categorical(firm), "x": x}), random.poisson(np.exp(x / 4 + 1))
+
+    def ours():
+        return mlmap.regress(X, y, "poisson", progress=False).stderr(cluster=firm)
+
+    def peer():
+        model = GeneralizedLinearRegressor(family="poisson", drop_first=True).fit(X, y)
+        return model.std_errors(X, y, clusters=firm)
+
+    name = f"Poisson with {levels:,} fixed effects, clustered by them, {n:,} rows"
+    return Job(name, ours, {"glum": peer})
+
+
 def interpolating(random, n=1000, p=3000):
     X, signal = columns(n, p, seed=5, scaled=False)
     y, keywords = events(signal), {"prior": mlmap.priors.Laplace(scale=10), "intercept": False}
@@ -170,7 +201,7 @@ def interpolating(random, n=1000, p=3000):
 
 
 def jobs():
-    many = (decays, doses, lacking_levels)
+    many = (decays, doses, lacking_levels, gaps, fixed_effects)
     for job in (*many, truncated, quantile, text_columns, interpolating, long_firth, firth):
         yield job(np.random.default_rng(6))
     X, y = load_digits(return_X_y=True)

@@ -8,6 +8,7 @@ import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from glum import GeneralizedLinearRegressorCV
 from iminuit import Minuit
+from sklearn.linear_model import LassoCV
 
 import mlmap
 from benchmarks.data import columns, cross_entropy, events
@@ -103,7 +104,35 @@ def lasso_path(n, p):
     )
 
 
+def linear_path(n=20_000, p=50):
+    X, signal = columns(n, p, scaled=False)
+    y = signal + np.random.default_rng(3).normal(size=n)
+    return Job(
+        f"linear lasso path, 30 strengths, 5 folds, {n:,} × {p}",
+        lambda: mlmap.path(X, y, progress=False).best,
+        {"scikit-learn": lambda: LassoCV(alphas=30, eps=1e-4).fit(X, y)},
+    )
+
+
+def curve_bootstrap(n=100, draws=999):
+    random, x = np.random.default_rng(3), np.linspace(0, 8, n)
+    y = 3 * np.exp(-x / 2) + random.normal(0, 0.1, n)
+    fit = mlmap.fit_curve(lambda p, x: p[0] * jnp.exp(-p[1] * x), np.ones(2), x, y)
+
+    def refit(rows):
+        return scipy.optimize.curve_fit(
+            lambda x, a, b: a * np.exp(-b * x), x[rows], y[rows], (3, 0.5)
+        )
+
+    return Job(
+        f"bootstrap of a curve, {draws} draws, {n} points",
+        lambda: fit.conf_int(method="bootstrap", draws=draws, progress=False),
+        {"SciPy curve_fit loop": lambda: list(map(refit, random.integers(n, size=(draws, n))))},
+    )
+
+
 def jobs():
     yield from (curve(100), curve(200_000), lasso_path(500, 20), lasso_path(20_000, 200))
+    yield from (linear_path(), curve_bootstrap())
     yield from after_a_fit(1000)
     yield from after_a_fit(200_000)
