@@ -26,7 +26,7 @@ except ImportError as error:
 __all__ = ["Classifier", "Regressor"]
 
 
-_FEW_FLAT = 100  # directions
+_SHORT_RIDGE = 100  # directions, up to which a move along them is the quicker way
 _WEAK = 10.0  # a prior's scale for the effect of one standard deviation of a column
 
 
@@ -46,7 +46,9 @@ def _shrink_by_rows(record: Record, places: Array, X: Any, weights: Array | None
     X, slopes = X.astype(float, copy=False), places[:, -X.shape[1] :]
     X = X if weights is None else X[weights > 0]
     lines, values = X @ record.values[slopes].T, record.values.copy()
-    least = LinearRegression(fit_intercept=places.size > slopes.size, tol=1e-12).fit(X, lines)
+    columns = StandardScaler(with_mean=False).fit(X)
+    rounding = 1e-12 * np.sqrt(1 + columns.mean_ @ columns.mean_ / (columns.var_.sum() or 1.0))
+    least = LinearRegression(fit_intercept=places.size > slopes.size, tol=rounding).fit(X, lines)
     values[slopes] = least.coef_
     values[places[:, 0]] += least.intercept_
     # Columns of very different sizes can hide a direction from it.
@@ -88,7 +90,7 @@ class _Estimator(BaseEstimator):
             raise FitError(self.fit_.message, self.fit_)
         record, places = self.fit_._record, np.arange(len(self.fit_.coef)).reshape(shape)
         plain = not (record.has_prior or record.held[places].any())
-        large = record.null.shape[1] > _FEW_FLAT or not record.has_whole_ridge
+        large = record.null.shape[1] > _SHORT_RIDGE or not record.has_whole_ridge
         if record.null.size and not (
             plain and large and _shrink_by_rows(record, places, X, weights)
         ):

@@ -325,10 +325,11 @@ def test_a_total_has_no_robust_errors_in_a_ragged_batch():
 def test_responses_with_gaps_equal_their_single_fits(random, monkeypatch, family, device):
     X, trials = random.normal(size=(60, 2)), random.integers(1, 9, 60)
     Y = random.binomial(trials[:, None], 0.4, (60, 6)) * 1.0
-    Y[random.random(Y.shape) < 0.1], X[7, 0] = np.nan, np.nan
+    Y[random.random(Y.shape) < 0.1] = Y[11] = X[7, 0] = np.nan
     keywords = {"weights": np.arange(60) % 3} | ({"trials": trials} if family == "binomial" else {})
     singles = [mlmap.regress(X, y, family, **keywords) for y in Y.T]
     with monkeypatch.context() as patch:
+        patch.setattr("mlmap.regression.batches._WORTH_COMPILING", 1)
         patch.setattr("mlmap.regression.batches.solved", None)  # so no member can be fitted alone
         batch = mlmap.regress(X, Y, family, device=device, **keywords)
     assert_equal_fits(batch, singles)
@@ -337,9 +338,15 @@ def test_responses_with_gaps_equal_their_single_fits(random, monkeypatch, family
 
 
 @pytest.mark.filterwarnings("ignore::mlmap.FitWarning")
-def test_a_gap_may_take_a_level_from_a_response(random):
-    X = pd.DataFrame({"x": random.normal(size=40), "kind": ["a"] + ["b", "c", "d"] * 13})
-    Y, prior = random.poisson(3, (40, 5)) * 1.0, mlmap.priors.Normal(scale=0.5)
-    Y[0, 2] = np.nan
-    alone = mlmap.regress(X, Y[:, 2], "poisson", prior=prior)
-    assert_allclose(mlmap.regress(X, Y, "poisson", prior=prior).coef.loc[2].dropna(), alone.coef)
+@pytest.mark.parametrize("lacking", [2, slice(None)], ids=["one", "all"])
+@pytest.mark.parametrize(
+    "keywords", [{}, {"prior": mlmap.priors.Normal(scale=0.5)}, {"fixed": {"Intercept": 0.0}}]
+)
+def test_a_gap_may_take_a_level_from_a_response(random, keywords, lacking):
+    X = pd.DataFrame({"x": random.normal(size=40), "kind": ["a"] * 4 + ["b", "c", "d"] * 12})
+    Y = random.poisson(3, (40, 5)) * 1.0
+    Y[:4, lacking] = np.nan
+    alone = mlmap.regress(X, Y[:, 2], "poisson", **keywords)
+    coef = mlmap.regress(X, Y, "poisson", **keywords).coef
+    assert_allclose(coef.loc[2].dropna(), alone.coef)
+    assert coef.notna().any().all()

@@ -49,7 +49,10 @@ def test_sparse_classifier_matches_logistic_regression():
 @pytest.mark.filterwarnings("ignore::mlmap.FitWarning")
 @pytest.mark.parametrize("intercept", [True, False])
 def test_more_columns_than_rows_give_the_least_coefficients(random, intercept):
-    X, y = random.normal(2, 1, (20, 3100)) * random.uniform(1, 5, 3100), random.normal(size=20)
+    X, y = (
+        random.normal(2 + 1e4 * intercept, 1, (20, 3100)) * random.uniform(1, 5, 3100),
+        random.normal(size=20),
+    )
     weights = np.arange(20) % 3
     model = Regressor(fit_intercept=intercept).fit(X, y, weights)
     X, y = X[weights > 0], y[weights > 0]

@@ -13,7 +13,7 @@ from mlmap.inference.solved import Solved
 from mlmap.objective.base import Array
 from mlmap.objective.linear import LinearLikelihood
 from mlmap.objective.linear_members import LinearMembers
-from mlmap.objective.members import Members, TracedMembers
+from mlmap.objective.members import Members, TracedMembers, is_small
 from mlmap.objective.workers import row_slices, serial_blas
 from mlmap.randomness import generator
 from mlmap.solvers.batched import solve_many
@@ -79,11 +79,10 @@ def _together(solved: Solved, weights: Array, values: Array, progress: Progress)
 def _members(problem: Problem, weights: Array, x: Array) -> Members | None:
     """Return the likelihood under each line of `weights`, unless single fits would be quicker."""
     rows, start = problem.likelihood, np.tile(x, (len(weights), 1))
-    if rows.placement is not None or not LinearMembers.are_small(rows.length, rows.size):
-        return None
-    if isinstance(rows, LinearLikelihood) and LinearMembers.can_add(problem.priors):
-        return LinearMembers(rows, weights, start)
-    if len(weights) < _WORTH_COMPILING:
+    many = len(weights) >= _WORTH_COMPILING
+    if isinstance(rows, LinearLikelihood):
+        return LinearMembers(rows, weights, start).in_best_form(problem.priors, False, many)
+    if not (many and rows.placement is None and is_small(rows.length, rows.size)):
         return None
     graph, block = rows.as_function().whole()
     return TracedMembers(graph, block._replace(weights=weights), [False] * len(block.arrays), start)

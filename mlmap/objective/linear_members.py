@@ -14,9 +14,7 @@ from mlmap.objective.base import Array, times_weights, total
 from mlmap.objective.derivatives import Block
 from mlmap.objective.limits import Limits
 from mlmap.objective.linear import LinearLikelihood
-from mlmap.objective.members import Expander, Members, TracedMembers
-
-_LONG, _HEAVY = 10_000, 3e6  # of one member: rows, and rows times the square of its parameters
+from mlmap.objective.members import Expander, Members, TracedMembers, is_small
 
 type _Slot = tuple[Array, slice]  # a design, as (members, columns, rows), and its coordinates
 
@@ -42,23 +40,26 @@ class LinearMembers(Members):
         weights = counted * (1.0 if rows.weights is None else rows.weights)
         return cls(rows, np.broadcast_to(weights, Y.shape), start, Y=Y)
 
-    @staticmethod
-    def are_small(n_rows: int, size: int) -> bool:
-        """Whether members of this shape gain by company. A large one does better alone."""
-        return n_rows <= _LONG and n_rows * size**2 <= _HEAVY
+    def in_best_form(self, priors: Sequence[Any], on_device: bool, many: bool) -> Members | None:
+        """Return the members as they are best solved together, or None if single fits do better.
 
-    @staticmethod
-    def can_add(priors: Sequence[Any]) -> bool:
-        """Whether these priors can be differentiated in the same way."""
-        return all(isinstance(_rows_of(prior), LinearLikelihood) for prior in priors)
+        Only `many` of them are worth a compilation.
+        """
+        if not on_device:
+            if not is_small(self.weights.shape[1], self.start.shape[1]):
+                return None
+            if all(isinstance(_rows_of(prior), LinearLikelihood) for prior in priors):
+                return self
+        return self._traced() if many else None
 
-    def traced(self) -> TracedMembers | None:
+    def _traced(self) -> TracedMembers | None:
         """Return the same members as a graph, unless its rows cannot be shown to be independent."""
         program = self.rows.as_function().program
         if self.index is None:
             place = len(program.arrays) - len(self.rows.columns)  # the response is the first column
-            arrays = [self.Y if k == place else array for k, array in enumerate(program.arrays)]
-            traced, stacked = program.whole, [array is self.Y for array in arrays]
+            stacked = [k == place and self.Y is not None for k in range(len(program.arrays))]
+            arrays = [self.Y if own else array for own, array in zip(stacked, program.arrays)]
+            traced = program.whole
         else:
             arrays = program.select(program.arrays, self.index)
             traced, stacked = program.part(self.index.shape[1]), program.by_row

@@ -20,6 +20,7 @@ from mlmap.objective.limits import Limits
 from mlmap.objective.probes import index_extremes
 from mlmap.objective.workers import row_slices, thread_count
 
+_LONG, _HEAVY = 10_000, 3e6  # of one member: rows, and rows times the square of its parameters
 _CELLS = 2**20  # of the members that a thread advances at once
 _FEW_ROWS = 2**14  # of all the members, which one thread is quicker at
 _CHUNK_ROWS = 2**15  # of the members in one compiled call, so that they stay in cache
@@ -27,6 +28,11 @@ _CHUNK_ROWS = 2**15  # of the members in one compiled call, so that they stay in
 # From some members' places and their points, one a line, to a matrix for each: the Hessian of its
 # negative log-posterior, with the gradient under it and the value in the last corner.
 type Expander = Callable[[Array, Array], Array]
+
+
+def is_small(n_rows: int, size: int) -> bool:
+    """Whether a member of this shape gains by company on the host."""
+    return n_rows <= _LONG and n_rows * size**2 <= _HEAVY
 
 
 class Members(ABC):

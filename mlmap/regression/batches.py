@@ -8,9 +8,8 @@ import pandas as pd
 
 from mlmap import batching
 from mlmap.inference.batch import Batch, Stack
-from mlmap.inference.problem import Options, Problem
+from mlmap.inference.problem import Options
 from mlmap.objective import devices
-from mlmap.objective.linear_members import LinearMembers
 from mlmap.objective.members import Members
 from mlmap.priors.terms import depends_on_rows, with_priors
 from mlmap.regression.groups import Groups
@@ -82,7 +81,9 @@ def regress_many(
             if stack.count >= _FEW and batching.can_batch(problem, options):
                 for places, linear in members.to_solve(model):
                     placement = devices.chosen(options.device, [*linear.rows.arrays, linear.Y])
-                    if (stacked := _in_best_form(linear, problem, placement)) is None:
+                    many = stack.count >= _WORTH_COMPILING
+                    stacked = linear.in_best_form(problem.priors, placement is not None, many)
+                    if stacked is None:
                         continue
                     nobs, squares = stacked.weights.sum(1), model.is_least_squares
                     together.solve(places, stacked, problem, placement, progress, nobs, squares)
@@ -95,18 +96,6 @@ def regress_many(
         batch = RegressionBatch(stack, members.labels, member, together.robust, notes)
         batch._n_coef = model.n_coef
         return batching.completed(batch, single, progress)
-
-
-def _in_best_form(members: LinearMembers, problem: Problem, placement: Any) -> Members | None:
-    """Return the members as they are best solved together, or None if single fits do better."""
-    (count, rows), size = members.weights.shape, members.start.shape[1]
-    if placement is not None:
-        return members.traced()
-    if not members.are_small(rows, size):
-        return None
-    if members.can_add(problem.priors):
-        return members
-    return members.traced() if count >= _WORTH_COMPILING else None
 
 
 def _unused_prior(prior: Any, members: Members) -> Any:

@@ -34,12 +34,13 @@ class Responses:
         self.responses: Any  # one a line
         if frame:  # its columns may differ in type
             self.responses = [as_column(frame[name]).copy() for name in frame.names]
-            self.gaps = np.array([pd.isna(y).sum() for y in self.responses])
+            missing = np.array([pd.isna(y) for y in self.responses])
             self.numeric = np.array([is_numeric(y) for y in self.responses])
         else:
             self.responses = np.asarray(as_column(Y)).T.copy()
-            self.gaps = pd.isna(self.responses).sum(1)
+            missing = pd.isna(self.responses)
             self.numeric = np.full(len(self.responses), is_numeric(self.responses))
+        self.gaps, self.blank = missing.sum(1), missing.all(0)  # rows that no response has
         self.labels = pd.Index(
             list(frame.columns) if frame else range(len(self.responses)), name="group"
         )
@@ -58,12 +59,12 @@ class Responses:
         return self.reader.gather(self.source, **self.extras | {"y": y})
 
     def _filled(self, y: Any) -> Any:
-        """Return a response with a likely stand-in for each gap, so that no row is dropped."""
+        """Return a response with a likely stand-in for each gap, unless every response has it."""
         gaps = pd.isna(y)
         if not gaps.any() or gaps.all() or self.reader.keywords.missing != "drop":
             return y
         y = y.copy()
-        y[gaps] = 0 if "trials" in self.reader.extras else y[~gaps][0]
+        y[gaps & ~self.blank] = 0 if "trials" in self.reader.extras else y[~gaps][0]
         return y
 
     def model(self, options: Options) -> Model:
@@ -73,15 +74,21 @@ class Responses:
             sample = self.reader.first(self._table(y))
             return Model(sample, self.reader.keywords, options, reusable=True)
 
-        gaps, columns = self.gaps, (self.responses[i] for i in np.argsort(self.gaps, kind="stable"))
-        models = (batching.quietly(build, y) for own in columns for y in (self._filled(own), own))
-        model = next((m for m in models if isinstance(m, Model)), None) or build(self.responses[0])
-        self.dropped = model.sample.table.dropped
-        if gaps.any():
-            self.dropped = (
-                Dropped(of=(len(gaps) - 1) * self.dropped.of)
-                .plus(self.dropped)
-                .plus(Dropped(int(gaps.sum()), 0, {"y": int(gaps.sum())}))
+        columns = (self.responses[i] for i in np.argsort(self.gaps, kind="stable"))
+        tried = (
+            (batching.quietly(build, y), y) for own in columns for y in (self._filled(own), own)
+        )
+        first = self.responses[0]
+        model, y = next((pair for pair in tried if isinstance(pair[0], Model)), None) or (
+            build(first),
+            first,
+        )
+        self._has_all_rows = (pd.isna(y) == self.blank).all()
+        self.dropped = dropped = model.sample.table.dropped
+        if self.gaps.any():
+            more = int(self.gaps.sum()) - dropped.by_column.get("y", 0)
+            self.dropped = dropped.plus(
+                Dropped(more, (len(self.gaps) - 1) * dropped.of, {"y": more})
             )
         return model
 
@@ -93,13 +100,16 @@ class Responses:
             set(model.observation.columns[1:]) <= {"var_weights", "trials"}
             and model.spec.levels in (None, [0, 1], [False, True])
             and not keywords.censor
-            and "y" not in table.dropped.by_column
+            and self._has_all_rows
         )
-        if gappy:  # a gap may take a level with it, which a prior would hide from the batch
+        if gappy:  # a gap may take a level with it, which only a free fit shows as a ridge
             states = (s for recipe in model.spec.recipes.values() for s in recipe.states.values())
-            keeps_columns = keywords.prior is None or not any(s["levels"] for s in states)
+            free = (
+                keywords.prior is None and keywords.fixed.keys() <= model.spec.family.links.keys()
+            )
+            keeps_columns = free or not any(s["levels"] for s in states)
             serves &= keeps_columns and keywords.missing == "drop"
-        places = np.flatnonzero(self.numeric & serves & ((self.gaps > 0) == gappy))
+        places = np.flatnonzero(self.numeric & serves & ((self.gaps > self.blank.sum()) == gappy))
         everyone = len(places) == len(self.labels)
         Y = self.responses if everyone else [self.responses[i] for i in places]
         Y = np.asarray(Y, float).reshape(len(places), len(self.responses[0]))

@@ -1,7 +1,7 @@
 """Solve many small problems at once: decide where they start, and which advance together."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -94,36 +94,35 @@ def _on_host(
 ) -> State:
     """Advance the members of `table` in place, a few on each thread.
 
-    One that has finished gives its seat to the next.
+    One that has finished gives its seat to the next. Each thread has its own members, so that
+    their company, and with it their rounding, is the same in every run.
     """
     size, n_seats = members.start.shape[1], members.n_seats
-    waiting, lock, steps = iter(range(len(table))), threading.Lock(), np.zeros(len(table), int)
+    threads = min(thread_count(), -(-len(table) // n_seats))
+    steps, stopped = np.zeros(len(table), int), threading.Event()
 
-    def called(count: int) -> list[int]:
-        with lock:
-            return list(islice(waiting, count))
-
-    def serve() -> None:
-        seated = np.array(called(n_seats), int)
-        expand = expander() if len(seated) else None
-        while expand and len(seated):
+    def serve(waiting: Iterator[int]) -> None:
+        seated, expand = np.array(list(islice(waiting, n_seats))), expander()
+        while len(seated) and not stopped.is_set():
             lines = table[seated].T.copy()
             found = expand(places[seated], trial_of(lines, size).T)
             lines = advanced(lines, np.moveaxis(found, 0, -1).copy())
             table[seated], steps[seated] = lines.T, steps[seated] + 1
             progress.step(count=int((lines[-1] == CLEAR).sum()))
             over = np.flatnonzero((lines[-1] >= CLEAR) | (steps[seated] >= _MAX_STEPS))
-            others = called(len(over))
+            others = list(islice(waiting, len(over)))
             seated[over[: len(others)]] = others
             seated = np.delete(seated, over[len(others) :])
 
-    def work(_: int) -> None:
+    def work(first: int) -> None:
         try:
-            serve()
-        finally:  # or an interrupt would wait until the other threads had solved every member
-            called(len(table))
+            serve(iter(range(first, len(table), threads)))
+        except BaseException:  # or an interrupt would wait for the other threads' last member
+            stopped.set()
+            raise
 
-    map_blocks(work, range(min(thread_count(), -(-len(table) // n_seats) or 1)))
+    if threads:
+        map_blocks(work, range(threads))
     return State.of(table, size)
 
 
