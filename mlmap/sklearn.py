@@ -7,6 +7,7 @@ import numpy as np
 
 from mlmap.errors import FitError, warn
 from mlmap.inference.record import Record
+from mlmap.inference.result import Fit
 from mlmap.inference.verdict import FAILURES
 from mlmap.objective.base import Array
 from mlmap.priors import Normal
@@ -27,22 +28,29 @@ __all__ = ["Classifier", "Regressor"]
 
 
 _SHORT_RIDGE = 100  # directions, up to which a move along them is the quicker way
+_WIDEST = 5000  # parameters, whose dense Hessian takes a few seconds
 _WEAK = 10.0  # a prior's scale for the effect of one standard deviation of a column
 
 
-def _shrink_along_ridge(record: Record, slopes: Array) -> None:
-    """Move to the equally good estimate whose `slopes` are least, as scikit-learn's own are."""
-    if record.null.size and record.has_whole_ridge:
+def _shrink(fit: Fit, places: Array, X: Any, weights: Array | None) -> None:
+    """Move to the equally good estimate whose slopes are least, as scikit-learn's own are.
+
+    `places` has a line for each predictor, with its intercept first if it has one.
+    """
+    record, slopes = fit._record, places[:, -X.shape[1] :].ravel()
+    plain = not (record.has_prior or record.held[places].any())
+    large = record.null.shape[1] > _SHORT_RIDGE or not record.has_whole_ridge
+    if plain and large and _shrink_by_rows(record, places, X, weights):
+        return
+    if record.has_whole_ridge or record.n_params <= _WIDEST:
+        fit._errors()  # which finds the whole ridge
         ridge = record.null / np.linalg.norm(record.null, axis=0)
         move = np.linalg.lstsq(ridge[slopes], record.values[slopes])[0]
         record.values = record.values - ridge @ move
 
 
 def _shrink_by_rows(record: Record, places: Array, X: Any, weights: Array | None) -> bool:
-    """Do the same by finding the least slopes that give the same predictors, if they are found.
-
-    `places` has a line for each predictor, with its intercept first if it has one.
-    """
+    """Move to the least slopes that give the same predictors, and say if they were found."""
     X, slopes = X.astype(float, copy=False), places[:, -X.shape[1] :]
     X = X if weights is None else X[weights > 0]
     lines, values = X @ record.values[slopes].T, record.values.copy()
@@ -88,13 +96,8 @@ class _Estimator(BaseEstimator):
             self.fit_ = fit(prior=Normal(scale=np.tile(_WEAK / spread, shape[0])))
         elif self.fit_.status in FAILURES:
             raise FitError(self.fit_.message, self.fit_)
-        record, places = self.fit_._record, np.arange(len(self.fit_.coef)).reshape(shape)
-        plain = not (record.has_prior or record.held[places].any())
-        large = record.null.shape[1] > _SHORT_RIDGE or not record.has_whole_ridge
-        if record.null.size and not (
-            plain and large and _shrink_by_rows(record, places, X, weights)
-        ):
-            _shrink_along_ridge(self.fit_._complete(), places[:, has_intercept:].ravel())
+        if self.fit_._record.null.size:
+            _shrink(self.fit_, np.arange(len(self.fit_.coef)).reshape(shape), X, weights)
         coef = self.fit_.coef.to_numpy().reshape(shape)
         return coef if has_intercept else np.pad(coef, ((0, 0), (1, 0)))
 

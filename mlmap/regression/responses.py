@@ -59,7 +59,7 @@ class Responses:
         return self.reader.gather(self.source, **self.extras | {"y": y})
 
     def _filled(self, y: Any) -> Any:
-        """Return a response with a likely stand-in for each gap, unless every response has it."""
+        """Return a response with a likely stand-in for each gap, unless all responses share it."""
         gaps = pd.isna(y)
         if not gaps.any() or gaps.all() or self.reader.keywords.missing != "drop":
             return y
@@ -75,14 +75,11 @@ class Responses:
             return Model(sample, self.reader.keywords, options, reusable=True)
 
         columns = (self.responses[i] for i in np.argsort(self.gaps, kind="stable"))
-        tried = (
-            (batching.quietly(build, y), y) for own in columns for y in (self._filled(own), own)
-        )
-        first = self.responses[0]
-        model, y = next((pair for pair in tried if isinstance(pair[0], Model)), None) or (
-            build(first),
-            first,
-        )
+        for y in (y for own in columns for y in (self._filled(own), own)):
+            if isinstance(model := batching.quietly(build, y), Model):
+                break
+        else:
+            model = build(y := self.responses[0])
         self._has_all_rows = (pd.isna(y) == self.blank).all()
         self.dropped = dropped = model.sample.table.dropped
         if self.gaps.any():
