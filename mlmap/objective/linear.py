@@ -118,9 +118,11 @@ class LinearLikelihood(Likelihood):
         return Point(x, -float(rows[0].sum()), gradient, hessian)
 
     def _fold(self, x: Array, order: int, with_hessian: bool) -> Point:
+        # Where one Hessian outweighs all the rows, each block should not make its own.
+        whole = with_hessian and self.size**2 > self.n_rows * (self._n_dense + 8)
         return fold_blocks(
             lambda block: block._evaluate(x, order, with_hessian),
-            self.blocks,
+            [self] if whole else self.blocks,
             lambda a, b: add_points([a, b]),
         )
 
@@ -133,8 +135,6 @@ class LinearLikelihood(Likelihood):
         return self._fold(x, self._first_order, False)
 
     def expand(self, x: Array) -> Point:
-        if self.size**2 > self.n_rows * (self._n_dense + 8):  # one Hessian outweighs all the rows
-            return self._evaluate(x, 2, True)
         return self._fold(x, 2, True)
 
     def _bends(self, x: Array, loaded: Chain | None = None) -> Array:

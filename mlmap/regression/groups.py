@@ -96,7 +96,7 @@ def _owned(model: Model, lengths: Array) -> tuple[Array, Array]:
     groups = np.repeat(np.arange(count), lengths)
     owned = np.ones((count, len(model.layout.names)), bool)
     even = keywords.prior is None or (isinstance(keywords.prior, Prior) and keywords.prior._is_even)
-    only_drops = even and keywords.fixed.keys() <= spec.family.links.keys()
+    only_drops = even and not model.holds_coefficients
     for name, recipe in spec.recipes.items():
         columns, by_treatment = recipe.owned(model.sample.table, groups, count)
         places = spec.places[name] + np.arange(len(model.labels[name]))

@@ -105,6 +105,11 @@ class Model:
         return self.observation.kernel(Observation.log_density).n_shared
 
     @property
+    def holds_coefficients(self) -> bool:
+        """Whether ``fixed`` names any, rather than only the family's own parameters."""
+        return not self.keywords.fixed.keys() <= self.spec.family.links.keys()
+
+    @property
     def is_least_squares(self) -> bool:
         """Whether this is a Gaussian model with one estimated sigma, and nothing else."""
         observation = self.observation

@@ -101,9 +101,7 @@ class Responses:
         )
         if gappy:  # a gap may take a level with it, which only a free fit shows as a ridge
             states = (s for recipe in model.spec.recipes.values() for s in recipe.states.values())
-            free = (
-                keywords.prior is None and keywords.fixed.keys() <= model.spec.family.links.keys()
-            )
+            free = keywords.prior is None and not model.holds_coefficients
             keeps_columns = free or not any(s["levels"] for s in states)
             serves &= keeps_columns and keywords.missing == "drop"
         places = np.flatnonzero(self.numeric & serves & ((self.gaps > self.blank.sum()) == gappy))

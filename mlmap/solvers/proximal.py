@@ -17,7 +17,7 @@ from mlmap.solvers.trust_region import CLOSE
 
 _MAX_STEPS = 300
 _SHALLOW, _DEEP = 16, 200  # rows a parameter behind the Hessian of a rough round, and of the last
-_FEW = 30  # coordinates, up to which all are in the working set
+_FEW = 30  # coordinates, up to which all are in the working set even where a Hessian is dear
 _ROUGH = 0.05  # of the first step's gain, below which a set that will change again is left
 _JOINING = 100  # coordinates, at least, that may join the working set at once
 _BROAD = 800  # coordinates, past which factoring a Hessian costs many cheap gradients
