@@ -33,6 +33,11 @@ class Lasso(NamedTuple):
         """Return the slope of each zero, as a share of what would move it, and 0 for the rest."""
         return abs(point.gradient) / np.where(self.free(point.x), np.inf, self.strength)
 
+    def steepness(self, point: Point) -> Array:
+        """Return how fast the whole objective can fall along each coordinate."""
+        held = self.strength * (point.x == self.centre)
+        return np.maximum(abs(point.gradient + self.tilt(point.x)) - held, 0.0)
+
     def holds_zeros(self, point: Point) -> bool:
         """Whether no zero is pulled away, by more than rounding can leave."""
         return bool(self.pulls(point).max() < 1 + 1e-6)

@@ -20,6 +20,7 @@ _SHALLOW, _DEEP = 16, 200  # rows a parameter behind the Hessian of a rough roun
 _FEW = 30  # coordinates, up to which all are in the working set even where a Hessian is dear
 _ROUGH = 0.05  # of the first step's gain, below which a set that will change again is left
 _JOINING = 100  # coordinates, at least, that may join the working set at once
+_ABSURD = 1e3  # times the whole objective: a gain that shows the model to be worthless
 _BROAD = 800  # coordinates, past which factoring a Hessian costs many cheap gradients
 
 
@@ -164,11 +165,8 @@ def _newton(
         assert hessian is not None
         if not np.isfinite(hessian).all():
             break
-        offset = point.x - lasso.centre
-        step = sparse_step(hessian, point.gradient, offset, lasso.strength)
-        change = lasso.strength @ (abs(offset + step) - abs(offset))
-        gain, before = -float(point.gradient @ step + change), gain
-        x = lasso.centre + (offset + step)
+        before, (step, gain) = gain, _step(hessian, lasso, point, unit)
+        x = lasso.centre + (point.x - lasso.centre + step)
         if rough and whole and gain < enough:
             return _Steps(point, gain, hessian, x)
         # Where steps are dear, go by what this one will leave at the pace of the last.
@@ -197,6 +195,22 @@ def _newton(
             break
     assert hessian is not None
     return _Steps(point, gain, hessian)
+
+
+def _step(hessian: Array, lasso: Lasso, point: Point, unit: float) -> tuple[Array, float]:
+    """Return the step to the minimum of the model, and the gain that its slope promises."""
+    offset, plausible = point.x - lasso.centre, abs(point.value) + unit
+
+    def under(hessian: Array) -> tuple[Array, float]:
+        step = sparse_step(hessian, point.gradient, offset, lasso.strength)
+        change = lasso.strength @ (abs(offset + step) - abs(offset))
+        return step, -float(point.gradient @ step + change)
+
+    step, gain = under(hessian)
+    if gain <= _ABSURD * plausible:
+        return step, gain
+    # Rows far on the wrong side have slope and no curvature. This bounds each coordinate's promise.
+    return under(hessian + np.diag(10 * lasso.steepness(point) ** 2 / plausible))
 
 
 def _updated(hessian: Array, move: Array, change: Array) -> Array:
