@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 import mlmap
 from mlmap import FitWarning, positive
 from mlmap.priors import Normal
+from mlmap.solvers import batched
 
 
 def gamma_score(X, y, fit):
@@ -87,6 +88,16 @@ def test_a_batch_far_from_its_start_still_sees_a_runaway(random):
     with pytest.warns(FitWarning):
         batch = mlmap.fit_many(poisson, np.array([45.0, 0.0]), (x, y))
     assert (batch.status == "boundary").all()
+
+
+def test_a_batch_soon_leaves_a_runaway_to_its_single_fit(random, monkeypatch):
+    steps, advanced = [], batched.advanced
+    monkeypatch.setattr(batched, "advanced", lambda *given: steps.append(1) or advanced(*given))
+    Y = random.binomial(14, 0.5, (100, 6))
+    with pytest.warns(FitWarning):
+        batch = mlmap.regress(random.normal(size=100), Y, "negative_binomial")
+    assert batch.flagged == [["theta"]] * 6
+    assert len(steps) < 16
 
 
 def test_a_narrow_prior_far_from_zero_keeps_its_digits():

@@ -7,7 +7,7 @@ import pytest
 from jax.scipy import special, stats
 from numpy.testing import assert_allclose
 
-from mlmap.objective.derivatives import local_loss, loss
+from mlmap.objective.derivatives import expanded, loss
 from mlmap.objective.parameters import Layout
 from mlmap.objective.waist import waist
 from mlmap.reading import likelihood_of
@@ -37,13 +37,13 @@ def test_derivatives_are_those_of_the_whole(name, random):
     graph, block, x = likelihood.traced.graph, next(likelihood.blocks()), random.normal(size=6)
     assert getattr(waist(graph), "n_slots", None) == n_slots
 
-    def derivatives(form):
-        def value(x):
-            return form(graph, x, block)
-
-        return jax.jit(lambda x: (value(x), jax.grad(value)(x), jax.hessian(value)(x)))(x)
+    def whole(x):
+        return loss(graph, x, block)
 
     with jax.enable_x64(True):
-        for cut, whole in zip(derivatives(local_loss), derivatives(loss)):
-            assert np.isfinite(whole).all()
-            assert_allclose(cut, whole, rtol=1e-11, atol=1e-11)
+        found = jax.jit(lambda x: expanded(graph, x, block))(x)
+        wanted = jax.jit(lambda x: (*jax.value_and_grad(whole)(x), jax.hessian(whole)(x)))(x)
+    found = np.asarray(found)
+    for cut, part in zip((found[-1, -1], found[-1, :-1], found[:-1, :-1]), wanted):
+        assert np.isfinite(part).all()
+        assert_allclose(cut, part, rtol=1e-11, atol=1e-11)

@@ -5,12 +5,13 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from mlmap.families.continuous import spread_of
 from mlmap.families.family import Family
 from mlmap.objective.special import log1p, log_gamma, log_gamma_ratio, times
 
 
 def _rate(y: Any) -> float:
-    return float(y.mean()) or 0.5 / len(y)
+    return (float(y.sum()) or 0.5) / len(y)
 
 
 def _share(y: Any, trials: Any = 1.0) -> dict[str, Any]:
@@ -58,6 +59,11 @@ poisson = Family(
 )
 
 
+def _rate_and_theta(y: Any) -> dict[str, Any]:
+    rate = _rate(y)
+    return {"mean": rate, "theta": rate**2 / max(spread_of(y) ** 2 - rate, rate**2 / 10)}
+
+
 def _negative_binomial(y: Any, mean: Any, log_mean: Any, theta: Any) -> Any:
     # Arranged so that each term has a limit as theta grows, and the sum tends to the Poisson's.
     spread = log_gamma_ratio(theta, y) - (theta + y) * log1p(mean / theta)
@@ -74,10 +80,7 @@ negative_binomial = Family(
     {"mean": "log", "theta": "log"},
     name="negative_binomial",
     support="count",
-    start=lambda y: {
-        "mean": _rate(y),
-        "theta": _rate(y) ** 2 / max(y.var() - y.mean(), _rate(y) ** 2 / 10),
-    },
+    start=_rate_and_theta,
     mean=lambda mean: mean,
     distribution=_negative_binomial_distribution,
     linear_score=True,

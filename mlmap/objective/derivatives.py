@@ -34,8 +34,8 @@ class Block(NamedTuple):
     widths: Any = None  # of rounded kinks
     limits: Limits | None = None
 
-    def loss(self, log_densities: Any) -> Any:
-        return -jnp.sum(jnp.where(self.weights > 0, log_densities * self.weights, 0.0))
+    def losses(self, log_densities: Any) -> Any:
+        return -jnp.where(self.weights > 0, log_densities * self.weights, 0.0)
 
 
 def log_densities(graph: Graph, x: Any, block: Block, rules: Any = None) -> Any:
@@ -62,20 +62,25 @@ def arguments(graph: Graph, x: Any, block: Block) -> list[Any]:
 
 def loss(graph: Graph, x: Any, block: Block, rules: Any = None) -> Any:
     """Return minus the weighted sum of the log-densities. JAX can trace this."""
-    return block.loss(log_densities(graph, x, block, rules))
+    return block.losses(log_densities(graph, x, block, rules)).sum()
 
 
-def local_loss(graph: Graph, x: Any, block: Block, rules: Any = None) -> Any:
-    """Return `loss` in a form that is quicker to differentiate twice, and good for no more."""
-    cut = waist(graph)
-    if cut is None:
-        return loss(graph, x, block, rules)
+def expanded(graph: Graph, x: Any, block: Block, rules: Any = None) -> Any:
+    """Return the Hessian of `loss`, with the gradient under it and the value in the last corner.
+
+    JAX can trace this.
+    """
+    if (cut := waist(graph)) is None:
+        slope = partial(_slope, graph, block=block, rules=rules)
+        return jnp.vstack(linearised(slope, x, jnp.eye(len(x)))[::-1])
     given = arguments(graph, x, block)
-    return block.loss(cut.quadratic(block.constants, given, _rules(graph, given, block, rules)))
+    rules = _rules(graph, given, block, rules)
+    value, gradient, hessian = cut.expanded(block.constants, given, rules, block.losses)
+    return jnp.block([[hessian, gradient[:, None]], [gradient, value]])
 
 
-def _slope(graph: Graph, x: Any, block: Block) -> Any:
-    rules = LONG_RULES if graph.largest >= _LONG else SHORT_RULES
+def _slope(graph: Graph, x: Any, block: Block, rules: Any = None) -> Any:
+    rules = rules or (LONG_RULES if graph.largest >= _LONG else SHORT_RULES)
     value, gradient = jax.value_and_grad(loss, 1)(graph, x, block, rules)
     return jnp.append(gradient, value)
 

@@ -13,7 +13,7 @@ import numpy as np
 from mlmap.objective import special
 from mlmap.objective.base import Array
 from mlmap.objective.compiling import compiled
-from mlmap.objective.derivatives import Block, linearised, local_loss, loss, row_scores
+from mlmap.objective.derivatives import Block, expanded, loss, row_scores
 from mlmap.objective.devices import aligned_copy, rows_of
 from mlmap.objective.graph import Graph
 from mlmap.objective.limits import Limits
@@ -116,9 +116,10 @@ class TracedMembers(Members):
         graphs = [self.graph, *graphs]
 
         def one(x: Any, block: Block, others: Any) -> Any:
-            return _expanded(graphs, x, [block._replace(limits=limits), *others])
+            pairs = zip(graphs, [block._replace(limits=limits), *others])
+            return sum(expanded(graph, x, its, special.BATCH_RULES) for graph, its in pairs)
 
-        key = (*(graph.key for graph in graphs), self.stacked, limits, _expanded)
+        key = (*(graph.key for graph in graphs), self.stacked, limits, expanded)
         run = compiled(key, jax.vmap(one, (0, self._axes, None)))
         return lambda x, block: run(x, block, others)
 
@@ -176,13 +177,3 @@ class TracedMembers(Members):
 def _traced(priors: Sequence[Any]) -> tuple[list[Graph], list[Block]]:
     pairs = [prior.as_function().whole() for prior in priors]
     return [graph for graph, _ in pairs], [block for _, block in pairs]
-
-
-def _expanded(graphs: Sequence[Graph], x: Any, blocks: Sequence[Block]) -> Any:
-    def objective(x: Any) -> Any:
-        return sum(local_loss(g, x, b, special.BATCH_RULES) for g, b in zip(graphs, blocks))
-
-    def slope(x: Any) -> Any:
-        return jnp.append(*jax.value_and_grad(objective)(x)[::-1])
-
-    return jnp.vstack(linearised(slope, x, jnp.eye(len(x)))[::-1])

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jax import lax
 
 from mlmap.objective.graph import Graph, Op, Rules
 from mlmap.objective.independence import is_elementwise
@@ -29,25 +29,37 @@ class Waist(NamedTuple):
     tail: Graph
     n_slots: int
 
-    def quadratic(self, constants: Any, arguments: Any, rules: Rules | None) -> Any:
-        """Return the graph's output, with the same first and second derivatives and no others.
+    def expanded(self, constants: Any, arguments: Any, rules: Rules | None, weigh: Any) -> Any:
+        """Return the value, gradient and Hessian of the sum of ``weigh(output)``.
 
         JAX can trace this.
         """
+        (x, *data), count = arguments, self.n_slots
         inputs = self.head(constants, arguments, rules)
-        slots, rest = inputs[: self.n_slots], inputs[self.n_slots :]
-        here = lax.stop_gradient(slots)
+
+        def slots(x: Any) -> Any:
+            return self.head(constants, [x, *data], rules)[:count]
 
         def row(slots: Any) -> Any:
-            return self.tail([], [*slots, *rest], rules)[0]
+            return self.tail([], [*slots, *inputs[count:]], rules)[0]
 
-        pairs = [(i, j) for i in range(self.n_slots) for j in range(i + 1)]
-        lines = [row(here), *(_partial(row, i)(here) for i in range(self.n_slots))]
-        lines += [_partial(_partial(row, i), j)(here) for i, j in pairs]
-        table = table_of(lines)  # or XLA would compute them again in each of their users
-        moves = [jnp.where(jnp.isinf(at), 0.0, slot - at) for slot, at in zip(slots, here)]
-        terms = [1.0, *moves, *(moves[i] * moves[j] / (1 + (i == j)) for i, j in pairs)]
-        return sum(line * term for line, term in zip(table, terms))
+        pairs = [(i, j) for i in range(count) for j in range(i + 1)]
+        lines = [row, *(_partial(row, i) for i in range(count))]
+        lines += [_partial(_partial(row, i), j) for i, j in pairs]
+        # A table, or XLA would compute them again in each of their users.
+        values, *table = table_of([weigh(line(inputs[:count])) for line in lines])
+        slopes, moves = table[:count], jax.jacfwd(slots)(x)
+        hessian = jax.hessian(lambda x: sum(jnp.sum(s * z) for s, z in zip(slopes, slots(x))))(x)
+        for (i, j), bend in zip(pairs, table[count:]):
+            a, b = sorted((moves[i], moves[j]), key=jnp.ndim)
+            block = jnp.outer(a, _along(bend, b)) if a.ndim == 1 else a.T * bend @ b
+            hessian += block if i == j else block + block.T
+        return values.sum(), sum(map(_along, slopes, moves)), hessian
+
+
+def _along(line: Any, moves: Any) -> Any:
+    """Return the sum of each row's value times its `moves`, which all rows may share."""
+    return line.sum() * moves if moves.ndim == 1 else line @ moves
 
 
 def _partial(function: Callable[[Any], Any], i: int) -> Callable[[Any], Any]:

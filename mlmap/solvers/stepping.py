@@ -68,6 +68,35 @@ def _spectrum(matrix: Any, xp: Any) -> list[Any]:
     return [xp.asarray(part.T, copy=True) for part in (values, vectors.mT, root)]
 
 
+def _whitened(matrix: Array) -> Array:
+    """Return W with ``Wᵀ matrix W = I`` by Cholesky's method, or NaN where there is none."""
+    left, basis = matrix.copy(), np.eye(len(matrix))[..., None].repeat(matrix.shape[-1], -1)
+    for k in range(len(matrix)):
+        pivot, rest = np.sqrt(left[k, k]), slice(k + 1, None)
+        row, basis[: k + 1, k] = left[k, rest] / pivot, basis[: k + 1, k] / pivot
+        left[rest, rest] -= row[:, None] * row
+        basis[: k + 1, rest] -= basis[: k + 1, k, None] * row
+    return basis
+
+
+def _model(matrix: Any, gradient: Any, radius: Any, xp: Any) -> list[Any]:
+    """Return a `_spectrum`, and the radius that holds in its basis.
+
+    A member that is on its way, and whose Newton step is within `radius`, needs no eigenvectors.
+    On the host it gets a basis in which every eigenvalue is 1, at a tenth of their cost.
+    """
+    if xp is not np:
+        return [*_spectrum(matrix, xp), radius]
+    vectors = _whitened(matrix)
+    slopes = _times(gradient, vectors)
+    plain = np.linalg.norm((vectors * slopes).sum(1), axis=0) < radius
+    plain &= (slopes**2).sum(0) > 1e3 * _CLOSE
+    parts = [np.ones_like(slopes), vectors, vectors.copy()]
+    for part, own in zip(parts, _spectrum(matrix[..., ~plain], np)):
+        part[..., ~plain] = own
+    return [*parts, np.where(plain, 1e100, radius)]
+
+
 def advanced(line: Any, found: Any, xp: Any = np) -> Any:
     """Accept or reject each member's trial, given what was `found` there, and choose the next.
 
@@ -102,16 +131,17 @@ def advanced(line: Any, found: Any, xp: Any = np) -> Any:
     current = xp.sqrt(abs(xp.diagonal(hessian).T))
     peak = xp.maximum(state.peak, current)
     scale = filled(peak, x, xp)
-    values, vectors, root = _spectrum(hessian / scale / scale[:, None], xp)
+    length = xp.linalg.norm(step * filled(state.peak, state.x, xp), axis=0)
+    radius = xp.where(first, state.radius, resized(state.radius, length, ratio, xp))
+    scaled = hessian / scale / scale[:, None]
+    values, vectors, root, reach = _model(scaled, gradient / scale, radius, xp)
     slopes, convex = _times(gradient / scale, vectors), values[0] > 0
     opening = xp.where(
         convex,
         first_radius(x, scale, slopes, True, xp),
         first_radius(x, scale, slopes, False, xp),
     )
-    length = xp.linalg.norm(step * filled(state.peak, state.x, xp), axis=0)
-    opening = xp.where(state.radius > 0, state.radius, opening)
-    radius = xp.where(first, opening, resized(state.radius, length, ratio, xp))
+    radius, reach = (xp.where(first & (radius == 0), opening, given) for given in (radius, reach))
     # Symmetric, so that a probe moves each uncoupled coordinate in full. Eigenvectors may mix them.
     root = root / scale[:, None]
     # Close, or after a step so small that Newton's method must have squared it, at rounding level.
@@ -120,7 +150,7 @@ def advanced(line: Any, found: Any, xp: Any = np) -> Any:
         (left < _CLOSE * unit) | (~first & (xp.maximum(left, promised) < 100 * _CLOSE * unit))
     )
     wary = (slopes**2 / abs(values)).sum(0) > unit  # of negative curvature, while there is slope
-    stride = descent(xp.where(wary, abs(values), values), slopes, radius, xp)[0]
+    stride = descent(xp.where(wary, abs(values), values), slopes, reach, xp)[0]
     stride = (vectors * stride).sum(1) / scale
     stride /= xp.maximum((abs(stride) / (LEAP * (1 + abs(x)))).max(0), 1.0)
     trial = x + xp.where(close, _PROBE * (root * signs(size).reshape(size, *each)).sum(1), stride)
@@ -130,8 +160,8 @@ def advanced(line: Any, found: Any, xp: Any = np) -> Any:
     # A coordinate that runs away loses its curvature, and gains about as much as it leaves.
     crawls = taken & ~close & (left < promised) & (promised < xp.minimum(2 * left, _CRAWL * unit))
     # Where the curvature has faded, rounding can pass for a maximum.
-    firm = (values[0] > _CONDITION) & (current > peak / 10).all(0)
-    lost = (first & ~finite) | crawls | (close & ~firm)
+    faded = convex & (left < _NEARING[0] * unit) & ~(current > peak / 10).all(0)
+    lost = (first & ~finite) | crawls | faded | (close & ~(values[0] > _CONDITION))
     # The curvature of a far start is forgotten well before the end, or it would seem to be lost.
     peak = xp.where(convex & (left > _NEARING[0]) & (left < _NEARING[1]), current, peak)
     phase = xp.select(
