@@ -421,3 +421,19 @@ def test_a_chance_may_round_to_one_in_a_family(random):
 def test_a_discarded_logarithm_of_a_negative_number_is_still_not_finite():
     with pytest.raises(ValueError, match="not finite at init in row 0"):
         mlmap.fit(lambda a, d: d * jnp.log(a + d) - a, -0.5, np.array([0.0, 1.0]))
+
+
+def test_both_normal_tails_keep_their_digits():
+    x = np.r_[-np.geomspace(1e-9, 1e9, 99), np.linspace(-36, 36, 145)]
+
+    def below(x):
+        return special.log_ndtrs(x)[0]
+
+    with jax.enable_x64(True):
+        above, slope = special.log_ndtrs(-x)[1], special.derivative(below, x)
+        bend = special.derivative(lambda x: special.derivative(below, x), x)
+        assert_allclose([below(x), above], [scipy.special.log_ndtr(x)] * 2, rtol=1e-12)
+    hazard = (2 / np.pi) ** 0.5 / scipy.special.erfcx(-x / 2**0.5)
+    assert_allclose(slope, hazard, rtol=1e-12)
+    far = np.minimum(x, -1e3)  # where the exact form cancels, and its series does not
+    assert_allclose(bend, np.where(x > -1e3, -hazard * (hazard + x), far**-2 - 1), rtol=1e-9)

@@ -4,7 +4,6 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import log_ndtr
 
 from mlmap.families.family import Family
 from mlmap.objective.special import (
@@ -13,6 +12,7 @@ from mlmap.objective.special import (
     log1mexp,
     log1p,
     log_gamma,
+    log_ndtrs,
     log_normal,
     log_student,
 )
@@ -48,8 +48,8 @@ gaussian = Family(
     support="real",
     start=_mean_and_sigma,
     mean=lambda mean: mean,
-    log_cdf=lambda y, mean, sigma: log_ndtr((y - mean) / sigma),
-    log_sf=lambda y, mean, sigma: log_ndtr((mean - y) / sigma),
+    log_cdf=lambda y, mean, sigma: log_ndtrs((y - mean) / sigma)[0],
+    log_sf=lambda y, mean, sigma: log_ndtrs((y - mean) / sigma)[1],
     distribution=lambda stats, mean, sigma: stats.norm(mean, sigma),
     precision=_scaled_sigma,
     linear_score=True,
@@ -167,8 +167,8 @@ lognormal = Family(
     support="positive",
     start=lambda y: {"median": np.exp(np.log(y).mean()), "sigma": spread_of(np.log(y)) or 1.0},
     mean=lambda median, sigma: median * jnp.exp(sigma**2 / 2),
-    log_cdf=lambda y, log_median, sigma: log_ndtr((log(y) - log_median) / sigma),
-    log_sf=lambda y, log_median, sigma: log_ndtr((log_median - log(y)) / sigma),
+    log_cdf=lambda y, log_median, sigma: log_ndtrs((log(y) - log_median) / sigma)[0],
+    log_sf=lambda y, log_median, sigma: log_ndtrs((log(y) - log_median) / sigma)[1],
     distribution=lambda stats, median, sigma: stats.lognorm(sigma, scale=median),
     precision=_scaled_sigma,
 )

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import log_ndtr, ndtr
+from jax.scipy.special import ndtr
 from scipy import special
 
-from mlmap.objective.special import log, log1mexp, log1p, log_sigmoids, sigmoid
+from mlmap.objective.special import log, log1mexp, log1p, log_ndtrs, log_sigmoids, sigmoid
 
 
 class Link(NamedTuple):
@@ -45,7 +45,14 @@ LINKS = {
         lambda t: log_sigmoids(t)[0],
         lambda t: log_sigmoids(t)[1],
     ),
-    "probit": Link(special.ndtri, special.ndtr, _UNIT, ndtr, log_ndtr, lambda t: log_ndtr(-t)),
+    "probit": Link(
+        special.ndtri,
+        special.ndtr,
+        _UNIT,
+        ndtr,
+        lambda t: log_ndtrs(t)[0],
+        lambda t: log_ndtrs(t)[1],
+    ),
     "cloglog": Link(
         lambda p: np.log(-np.log1p(-p)),
         lambda t: -np.expm1(-np.exp(t)),

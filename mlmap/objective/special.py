@@ -18,6 +18,8 @@ HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
 _SHIFT = 8  # from here on, the Stirling series below is exact to rounding
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
+_FAR_TAIL = 20  # from here on, so is the series for Mills' ratio
+_MILLS = [(-1) ** k * float(math.prod(range(1, 2 * k + 2, 2))) for k in range(10)]
 _ROOT_HALF_BITS = 0x3FE6A09E667F3BCD
 
 
@@ -84,6 +86,31 @@ def log_sigmoids(x: Any) -> tuple[Any, Any]:
     """Return the logs of ``sigmoid(x)`` and of ``1 - sigmoid(x)``."""
     shared = log1p(_decay(x))
     return jnp.where(x > 0, 0.0, x) - shared, jnp.where(x > 0, -x, 0.0) - shared
+
+
+@jax.custom_jvp
+def _excess(z: Any) -> Any:
+    """Return by how much the normal hazard at ``z >= 0`` exceeds `z`."""
+    series = _polynomial(_MILLS, 1 / z**2)
+    far = series / (z - series / z)
+    near = jnp.exp(log_normal(z, 0.0)) / (lax.erfc(z * math.sqrt(0.5)) / 2) - z
+    return jnp.where(z < _FAR_TAIL, near, far)
+
+
+@jax.custom_jvp
+def _log_tail(z: Any) -> Any:
+    return log_normal(z, 0.0) - log(z + _excess(z))
+
+
+_excess.defjvps(lambda tangent, excess, z: tangent * ((z + excess) * excess - 1))
+_log_tail.defjvps(lambda tangent, _, z: -tangent * (z + _excess(z)))
+
+
+def log_ndtrs(x: Any) -> tuple[Any, Any]:
+    """Return the logs of the normal probabilities below and above `x`."""
+    smaller = _log_tail(jnp.where(x > 0, x, -x))
+    larger = log1p(-jnp.exp(smaller))
+    return jnp.where(x > 0, larger, smaller), jnp.where(x > 0, smaller, larger)
 
 
 def log1mexp(x: Any) -> Any:
