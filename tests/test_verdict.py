@@ -451,6 +451,16 @@ def test_wide_separation_is_seen_without_probing_each_direction(random, monkeypa
     assert caught.value.fit.status == "unbounded"
 
 
+def test_a_lasso_recovers_from_a_step_that_saturates_a_rare_column():
+    X, y = load_digits(return_X_y=True)
+    X = (X - X.mean(0)) / np.maximum(X.std(0), 1e-9)
+    fit = mlmap.regress(X, y, "multinomial", prior=mlmap.priors.Laplace(scale=1), progress=False)
+    pull = (np.eye(10)[y] - fit.predict().to_numpy())[:, 1:].T @ X
+    coef = fit.coef.to_numpy().reshape(9, -1)[:, 1:]
+    assert_allclose(pull[coef != 0], np.sign(coef[coef != 0]), atol=1e-5)
+    assert (abs(pull) <= 1 + 1e-5).all()
+
+
 def test_the_digits_are_separable():
     X, y = load_digits(return_X_y=True)
     fit = mlmap.regress(X, y, "multinomial", on_failure="return", progress=False)

@@ -1,5 +1,6 @@
 """Families for a response with several levels, which arrives as the codes 0, 1, 2, ..."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -47,21 +48,33 @@ def multinomial(n_levels: int, link: str) -> Family:
 
 
 @cache
+def _between(link: str) -> Callable[..., Any]:
+    """Return the log-probability of a level. `end` is -1 for the first and 1 for the last."""
+    latent = LINKS[link]
+
+    def log_prob(location: Any, lower: Any, upper: Any, end: Any) -> Any:
+        # The end levels borrow a made-up outer cutpoint, which keeps unused branches finite.
+        high = jnp.where(end > 0, lower + 1, upper) - location
+        low = jnp.where(end < 0, upper - 1, lower) - location
+        # Subtract in whichever tail is nearer, where the probabilities keep their digits.
+        left = jnp.where(end == 0, high + low < 0, end < 0)
+        outer, inner = (
+            jnp.where(left, latent.log(t), latent.log1m(t))
+            for t in (jnp.where(left, high, low), jnp.where(left, low, high))
+        )
+        return outer + jnp.where(end == 0, log1mexp(inner - outer), 0.0)
+
+    return log_prob
+
+
+@cache
 def ordinal(n_levels: int, link: str) -> Family:
     """Return the family with ``P(y <= k) = inverse_link(cutpoints[k] - location)``."""
     latent = LINKS[choose("link", link, ["logit", "probit", "cloglog"])]
 
     def log_prob(y: Any, location: Any, cutpoints: Any) -> Any:
-        # The end levels borrow a made-up outer cutpoint, which keeps unused branches finite.
-        high = _pick(y, jnp.append(cutpoints, cutpoints[-1] + 1)) - location
-        low = _pick(y, jnp.append(cutpoints[0] - 1, cutpoints)) - location
-        below, above = latent.log(high), latent.log1m(low)
-        # Subtract in whichever tail is nearer, where the probabilities keep their digits.
-        left = high + low < 0
-        outer = jnp.where(left, below, above)
-        inner = jnp.where(left, latent.log(low), latent.log1m(high))
-        between = outer + log1mexp(inner - outer)
-        return jnp.where(y == 0, below, jnp.where(y == n_levels - 1, above, between))
+        end = (y == n_levels - 1) - 1.0 * (y == 0)
+        return _between(link)(location, _pick(y - 1, cutpoints), _pick(y, cutpoints), end)
 
     return Family(
         log_prob,
@@ -73,4 +86,5 @@ def ordinal(n_levels: int, link: str) -> Family:
             "cutpoints": latent.forward(_shares(y, n_levels).cumsum()[:-1]),
         },
         sizes={"cutpoints": n_levels - 1},
+        _between=_between(link),
     )

@@ -79,6 +79,7 @@ class Family:
     linear_score: bool = False
     _base: Family | None = None  # the family that this one wraps, and hands all ``_values`` to
     _shortcut: Callable[..., Any] | None = None  # a quicker `log_prob`, NaN where it does not hold
+    _between: Callable[..., Any] | None = None  # `log_prob` of the two ordered values around y
 
     def __post_init__(self) -> None:
         if not callable(self.log_prob):

@@ -17,6 +17,11 @@ _MESSAGES = {
         "{moves}. The other estimates stand. Check that the response is not among the predictors; "
         "if the noise level is known, hold it fixed."
     ),
+    "wall": (
+        "Boundary: at the maximum some rows' mean is at the end of its range (a probability of 0 "
+        "or 1, or a rate of 0), which this link can pass. That limits {names}, so these have no "
+        "standard error; the estimates stand. Use a profile interval, or the family's usual link."
+    ),
     "ridge": (
         "Unidentified: the data determine only combinations of {names} (collinear columns, or more "
         "parameters than rows can pin down). Their values are one of many equally good, and have "

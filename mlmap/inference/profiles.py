@@ -88,9 +88,12 @@ class Profile:
             self.open_sides = (int(np.sign(heading)),) if verdict.cause == "edge" else ()
         self.error = self.error or 1e-2 * (abs(point.value) or 1.0)
 
-    def rest(self, value: float, slope: float, start: Array) -> Rest | None:
-        """Return the point of the profile near `value`, where `slope` is expected, or None."""
-        stiffness = _STIFFNESS / self.error**2
+    def rest(self, value: float, slope: float, start: Array, width: float = np.inf) -> Rest | None:
+        """Return the point of the profile near `value`, where `slope` is expected, or None.
+
+        The profile may be known to be no wider than `width`, where its error is only a guess.
+        """
+        stiffness = _STIFFNESS / min(self.error, width or np.inf) ** 2
         spring = Spring(self.quantity, value + slope / stiffness, stiffness)
         problem, top = self.solved.problem, self.solved.outcome
         pulled = replace(
@@ -122,7 +125,7 @@ class Profile:
         goal, centre, inner = np.sqrt(2 * cut), self.top.value, self.top
         distance, rate, outer = goal * self.error, 1 / self.error, np.inf
         for _ in range(60):
-            rest = self.rest(centre + side * distance, side * goal * rate, inner.x)
+            rest = self.rest(centre + side * distance, side * goal * rate, inner.x, outer)
             guess = np.nan
             if rest is None:
                 outer = distance

@@ -13,7 +13,7 @@ from scipy.linalg import null_space
 from mlmap.inference.geometry import FADED
 from mlmap.inference.problem import Problem
 from mlmap.inference.record import length
-from mlmap.inference.verdict import Outcome, Verdict
+from mlmap.inference.verdict import Outcome
 from mlmap.objective.base import Array, unit_columns
 from mlmap.objective.polynomials import Parabolas
 from mlmap.solvers.local import EPS
@@ -129,13 +129,7 @@ def _as_edge(problem: Problem, pinned: Outcome, axes: list[int]) -> Outcome:
     """Return the outcome of a pinned problem as the problem's own, with an edge at the `axes`."""
     free = np.arange(len(pinned.x)) if pinned.free is None else pinned.free
     inner, places = pinned.verdict, np.flatnonzero(np.isin(free, axes))
-    none = np.zeros((len(free), 0))
-    verdict = Verdict(
-        "edge" if inner.cause == "converged" else inner.cause,
-        None if inner.root is None else inner.root @ null_space(inner.root[places]),
-        np.hstack([unit_columns(len(free), places), none if inner.loose is None else inner.loose]),
-        none if inner.null is None else inner.null,
-        np.union1d(inner.axes, places),
-    )
+    root = None if inner.root is None else inner.root @ null_space(inner.root[places])
+    verdict = inner.with_edge("edge", root, unit_columns(len(free), places), places)
     peak = np.where(np.isin(free, axes), 1.0, pinned.peak)
     return pinned._replace(verdict=verdict, witness=problem.objective.slope(pinned.x), peak=peak)

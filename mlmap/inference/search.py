@@ -9,6 +9,7 @@ from mlmap.inference.kinked import by_proximal, by_rounding
 from mlmap.inference.problem import Options, Problem
 from mlmap.inference.runaway import is_held, short_of_rounding
 from mlmap.inference.verdict import Outcome, Verdict, judge
+from mlmap.inference.walls import along_walls
 from mlmap.objective.base import Array, Objective, Point
 from mlmap.objective.roots import whiten
 from mlmap.objective.workers import serial_blas
@@ -137,14 +138,12 @@ def _from_elsewhere(
 def _from_one_start(problem: Problem, options: Options, progress: Progress) -> Outcome:
     if options.solver is not None:
         return _by_optimiser(problem, options, progress)
+    solve = partial(_first_search, progress=progress)
+    best = solve(problem)
+    if best.verdict.cause == "stalled":
+        best = along_walls(problem, best, solve) or best
     if problem.lasso is not None:
-        solve = partial(by_proximal, progress=progress)
-        return short_of_rounding(problem, solve(problem), solve)
-    start = problem.start
-    best = _by_kinks(problem, start, np.zeros(len(start)), progress) if problem.kinked else None
-    best = best or _by_newton(
-        problem, progress, Manner.BOLD if problem.nearly_convex else Manner.CAUTIOUS
-    )
+        return best
     if best.verdict.cause in _STUCK and not problem.kinked:
         rounded = _by_kinks(problem, best.x, best.peak, progress)
         best = (
@@ -153,6 +152,15 @@ def _from_one_start(problem: Problem, options: Options, progress: Progress) -> O
             else best
         )
     return _second_opinions(problem, best, progress)
+
+
+def _first_search(problem: Problem, progress: Progress) -> Outcome:
+    if problem.lasso is not None:
+        solve = partial(by_proximal, progress=progress)
+        return short_of_rounding(problem, solve(problem), solve)
+    start, manner = problem.start, Manner.BOLD if problem.nearly_convex else Manner.CAUTIOUS
+    best = _by_kinks(problem, start, np.zeros(len(start)), progress) if problem.kinked else None
+    return best or _by_newton(problem, progress, manner)
 
 
 def _by_kinks(problem: Problem, x: Array, peak: Array, progress: Progress) -> Outcome | None:

@@ -32,6 +32,7 @@ STATUS = {
     "converged": "converged",
     "edge": "boundary",
     "exact": "boundary",
+    "wall": "boundary",
     "ridge": "unidentified",
     "flat": "unidentified",
     "separated": "unbounded",
@@ -79,6 +80,17 @@ class Verdict:
     def is_sketch(self) -> bool:
         """Whether, for want of a dense Hessian, one direction stands for the whole ridge."""
         return self.root is None and self.has_ridge
+
+    def with_edge(self, cause: str, root: Any, loose: Array, axes: Any = ()) -> Verdict:
+        """Return the verdict with further `loose` directions, which the new `root` leaves out."""
+        none = loose[:, :0]
+        return Verdict(
+            cause if self.cause in ("converged", "edge") else self.cause,
+            root,
+            np.hstack([loose, none if self.loose is None else self.loose]),
+            none if self.null is None else self.null,
+            np.union1d(self.axes, axes).astype(int),
+        )
 
 
 class Outcome(NamedTuple):

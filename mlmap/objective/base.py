@@ -197,6 +197,10 @@ class Likelihood(Objective):
             return self.reweighted(np.broadcast_to(total_weight / self.length, self.length))
         return self.reweighted(weights * (total_weight / weights.sum())) if weights.any() else None
 
+    def barrier(self) -> Likelihood | None:
+        """Return the same rows with a log-density that falls to -∞ at any wall of this one's."""
+        return None
+
     def kink_sizes(self, x: Array) -> Array | None:
         """Return the mean size of the argument of each kink, or None if there is none."""
         return None

@@ -28,6 +28,7 @@ class RowDensity:
     Its *slots* are the values it is differentiated in: the row's linear predictors, then the free
     values that all rows share. A `shortcut` is the same function where it is not NaN, and quicker.
     A function that is not `trusted` may have a value, but no derivative, in a row at a limit.
+    A `barrier` falls to -∞ at the walls beyond which the function is NaN.
     """
 
     def __init__(
@@ -38,9 +39,10 @@ class RowDensity:
         n_columns: int,
         shortcut: RowDensity | None = None,
         trusted: bool = True,
+        barrier: RowDensity | None = None,
     ) -> None:
         self.n_predictors, self.n_shared, self.n_columns = n_predictors, n_shared, n_columns
-        self.shortcut, self.trusted = shortcut, trusted
+        self.shortcut, self.trusted, self.barrier = shortcut, trusted, barrier
         self.n_slots = n_predictors + n_shared
         # The pairs of slots, in the order that their second derivatives come.
         self.pairs = [(i, j) for i in range(self.n_slots) for j in range(i + 1)]

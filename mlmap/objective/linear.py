@@ -71,11 +71,16 @@ class LinearLikelihood(Likelihood):
         self.n_rows = self.length = self.chain.n_rows
         self.size, self.keeps_digits = self.chain.size, density.trusted
 
+    def _like(
+        self, predictors: Sequence[Predictor], columns: Sequence[Array], weights: Array | None
+    ) -> LinearLikelihood:
+        return LinearLikelihood(self.density, predictors, columns, weights)
+
     def take(self, rows: Rows) -> LinearLikelihood:
         """Return the likelihood of these rows."""
         weights = None if self.weights is None else self.weights[rows]
         predictors = [predictor.take(rows) for predictor in self.predictors]
-        return LinearLikelihood(self.density, predictors, [c[rows] for c in self.columns], weights)
+        return self._like(predictors, [c[rows] for c in self.columns], weights)
 
     @cached_property
     def _slices(self) -> list[slice]:
@@ -238,7 +243,7 @@ class LinearLikelihood(Likelihood):
         return fold_blocks(of, shares, np.add)
 
     def reweighted(self, weights: Array) -> LinearLikelihood:
-        return LinearLikelihood(self.density, self.predictors, self.columns, weights)
+        return self._like(self.predictors, self.columns, weights)
 
     def restricted(self, x: Array, free: Array) -> Objective:
         design, count, offset = self.predictors[0]
@@ -252,7 +257,7 @@ class LinearLikelihood(Likelihood):
             shift = design.select(held).loaded().matvec(x[held][None])[0]
             offset = np.broadcast_to(shift if offset is None else shift + offset, self.n_rows)
         predictor = Predictor(design.select(columns).loaded(), 1, offset)
-        return LinearLikelihood(self.density, [predictor], self.columns, self.weights)
+        return self._like([predictor], self.columns, self.weights)
 
     def can_thin(self, n_rows: int) -> bool:
         width = max(design.width for design, _, _ in self.predictors)
@@ -264,6 +269,11 @@ class LinearLikelihood(Likelihood):
             return False
         bends = self.take(slice(0, 64))._rows(x, 2)[1 + self.density.n_slots]
         return bool((bends == 0).mean() > 0.3)
+
+    def barrier(self) -> LinearLikelihood | None:
+        if self.density.barrier is None:
+            return None
+        return LinearLikelihood(self.density.barrier, self.predictors, self.columns)
 
     def kink_sizes(self, x: Array) -> Array | None:
         return self.blocks[0]._rows(x, None).mean(1) if self.density.sites else None

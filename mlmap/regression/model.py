@@ -24,6 +24,7 @@ from mlmap.objective.constraints import Marker
 from mlmap.objective.leaves import Leaf, LinearLeaf, make_leaf
 from mlmap.objective.linear import LinearLikelihood
 from mlmap.objective.parameters import Layout
+from mlmap.objective.stepped import Stepped
 from mlmap.objective.streams import checksum
 from mlmap.objective.team import Team
 from mlmap.objective.workers import map_blocks
@@ -313,7 +314,9 @@ class Model:
         if known and all(isinstance(self.spec.sources.get(key, 0.0), float) for key in known):
             density = density.with_constants(len(known))
         predictors = [self.predictor(name) for name in self.built]
-        return LinearLikelihood(density, predictors, list(sample.columns.values()), sample.weights)
+        parts = density, predictors, list(sample.columns.values()), sample.weights
+        narrow = self.observation.narrow
+        return LinearLikelihood(*parts) if narrow is None else Stepped(*parts, narrow)
 
     @cached_property
     def _condensed(self) -> Condensed | None:

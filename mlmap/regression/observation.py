@@ -5,7 +5,7 @@ Each of those is written once here, in terms of any family's density.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import jax
@@ -68,6 +68,12 @@ class Observation:
         """Return one of the methods below, traced and ready to compile."""
         return _kernel(self, method)
 
+    @property
+    def narrow(self) -> RowDensity | None:
+        """The density of a `Stepped` likelihood, if rows read two of some shared ordered values."""
+        between = self.family._between
+        return _of_steps(between) if between and self.shared and self.is_plain else None
+
     def values(self, predictors: Slots, shared: Slots, columns: Slots) -> dict[str, Any]:
         """Return the row's columns, and every form of every parameter."""
         values = dict(zip(self.columns, columns))
@@ -117,11 +123,11 @@ class Observation:
             tails = [family.call(f, used, at) for f in (family.log_cdf, family.log_sf)]
         else:
             tails = [*integration.log_tails(self._density(used), at, support, self.terms, quick)]
-        beyond = jnp.where(under == np.array([True, False]), -jnp.inf, 0.0)
+        beyond = [jnp.where(under, -jnp.inf, 0.0), jnp.where(under, 0.0, -jnp.inf)]
         if support.atom:
             zero = self._density(values)(jnp.zeros(()))
-            beyond = jnp.where(y == 0, jnp.stack([zero, log1mexp(zero)]), beyond)
-        return jnp.where(inside, jnp.stack(tails), beyond)
+            beyond = [jnp.where(y == 0, *pair) for pair in zip((zero, log1mexp(zero)), beyond)]
+        return [jnp.where(inside, *pair) for pair in zip(tails, beyond)]
 
     def log_density(
         self, predictors: Slots, shared: Slots, columns: Slots, quick: bool = False
@@ -137,7 +143,7 @@ class Observation:
             limits["y"] = jnp.where(side == 0, jnp.inf, y - (self._support.discrete & (side > 0)))
         # All limits go through one copy of the tails, which may be long to compile.
         at_limit = partial(self._tails, quick, values)
-        tails = dict(zip(limits, jax.vmap(at_limit)(jnp.stack([*limits.values()]))))
+        tails = dict(zip(limits, zip(*jax.vmap(at_limit)(jnp.stack([*limits.values()])))))
         low, high = tails.get("low"), tails.get("high")
         for way in self.sides:
             ends = _only_if(side == way, (tails["y"], high) if way > 0 else (low, tails["y"]))
@@ -154,6 +160,22 @@ class Observation:
             return self.log_density(predictors, shared, columns, quick=True)
         values = self.values(predictors, shared, columns)
         return self.family.call(self.family._shortcut, values, values["y"])
+
+    @property
+    def walls(self) -> list[str]:
+        """The logarithms that must exist of the first parameter, and that its link may not keep."""
+        first = self.family.first
+        if first not in self.predicted or first in self.family.sizes or self.support == "category":
+            return []
+        (low, high), (least, most) = (
+            LINKS[k].bounds for k in (self.family.links[first], self.link)
+        )
+        return [f"log_{first}"] * (least < low == 0) + [f"log1m_{first}"] * (most > high == 1)
+
+    def barrier(self, predictors: Slots, shared: Slots, columns: Slots) -> Any:
+        """Return the sum of the logarithms at the `walls`."""
+        values = self.values(predictors, shared, columns)
+        return sum(values[name] for name in self.walls)
 
     def cdf(self, predictors: Slots, shared: Slots, columns: Slots) -> Any:
         """Return ``P(Y <= y)``, before any censoring or truncation."""
@@ -266,13 +288,19 @@ def _only_if(condition: Any, values: Any) -> Any:
     return jax.tree.map(lambda v: jnp.where(condition, v, lax.stop_gradient(v)), values)
 
 
+@cache
+def _of_steps(between: Callable[..., Any]) -> RowDensity:
+    return RowDensity(lambda predictors, _, columns: between(*predictors, *columns), 3, 0, 1)
+
+
 @lru_cache(maxsize=256)
 def _kernel(observation: Observation, method: Callable[..., Any]) -> RowDensity:
     predicted, shared, known = (
         sum(map(observation.size, names))
         for names in (observation.predicted, observation.shared, observation.known)
     )
-    quick = method is Observation.log_density and observation.has_shortcut
+    is_density = method is Observation.log_density
+    quick, walled = is_density and observation.has_shortcut, is_density and observation.walls
     try:
         return RowDensity(
             lambda *row: method(observation, *row),
@@ -281,6 +309,7 @@ def _kernel(observation: Observation, method: Callable[..., Any]) -> RowDensity:
             len(observation.columns) + known,
             _kernel(observation, Observation.shortcut) if quick else None,
             trusted=is_built_in(observation.family),
+            barrier=_kernel(observation, Observation.barrier) if walled else None,
         )
     except jax.errors.JAXTypeError as error:
         raise TypeError(

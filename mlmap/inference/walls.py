@@ -1,0 +1,58 @@
+"""The search for an optimum against a wall: a limit on rows' means that their link does not keep.
+
+A barrier holds the search off the walls, and the optimum is followed as that barrier fades.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from mlmap.inference.problem import Problem
+from mlmap.inference.verdict import Outcome
+from mlmap.objective.base import Array, Objective
+from mlmap.objective.roots import square_root
+
+# Of the barrier, in nats a row. The last of the first ones leaves the optimum's shape as it is, and
+# room enough beside the walls for a verdict's probes.
+_FIRM, _FAINT = (1e-1, 1e-2, 1e-4), (1e-6, 1e-8)
+_LOOSE = 1e6  # makes a move off the wall long beside the standard error of anything that it shifts
+
+
+def along_walls(
+    problem: Problem, stalled: Outcome, solve: Callable[[Problem], Outcome]
+) -> Outcome | None:
+    """Return the optimum that a `stalled` search missed, if walls may be what stopped it."""
+    barrier, weights = problem.likelihood.barrier(), problem.likelihood.weights
+    if barrier is None:
+        return None
+
+    def fence(strength: float) -> Objective:
+        return barrier.reweighted(
+            np.full(barrier.length, strength) * (1 if weights is None else weights)
+        )
+
+    def followed(x: Array, strengths: Sequence[float]) -> Outcome:
+        for strength in strengths:
+            priors = [*problem.priors, fence(strength)]
+            x = (found := solve(replace(problem, priors=priors, start=x, warm=True))).x
+        return found
+
+    judged = followed(problem.start, _FIRM)
+    if (root := judged.verdict.root) is None or judged.verdict.failed:
+        return None
+    x = followed(judged.x, _FAINT).x
+    free = np.arange(len(x)) if judged.free is None else judged.free
+
+    def bends(objective: Objective, basis: Array) -> Array:
+        return basis.T @ objective.restricted(x, free).expand(x[free]).hessian @ basis
+
+    # As it fades, the barrier stiffens against a wall that holds, and slackens beside any other.
+    stiffness, turn = np.linalg.eigh(bends(fence(_FAINT[-1]), root))
+    if not (held := stiffness > 1).any():
+        return solve(replace(problem, start=x, warm=True))
+    along, across = root @ turn[:, ~held], root @ turn[:, held]
+    along = along @ square_root(bends(problem.objective, along), inverse=True)
+    verdict = judged.verdict.with_edge("wall", along, _LOOSE * across)
+    peak = stalled.peak if judged.free is None else judged.peak
+    return Outcome(x, problem.value(x), verdict, problem.objective.slope(x), peak, judged.free)

@@ -1,0 +1,112 @@
+"""A likelihood whose shared values are ordered steps, of which each row reads only two.
+
+As two predictors on the row's level, they cost the same however many steps there are.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from mlmap.objective.base import Array, Point
+from mlmap.objective.chain import Predictor
+from mlmap.objective.compiling import jitted
+from mlmap.objective.constraints import Ordered
+from mlmap.objective.design import Design
+from mlmap.objective.kernel import RowDensity
+from mlmap.objective.linear import LinearLikelihood
+from mlmap.objective.pieces import Codes
+
+
+class Stepped(LinearLikelihood):
+    """A `LinearLikelihood` whose first column counts the steps that lie below each row.
+
+    `narrow` is the same density of the predictors, then the steps below and above the row. Its
+    column is -1 where there is none below, and 1 where there is none above.
+    """
+
+    def __init__(
+        self,
+        density: RowDensity,
+        predictors: Sequence[Predictor],
+        columns: Sequence[Array],
+        weights: Array | None,
+        narrow: RowDensity,
+    ) -> None:
+        super().__init__(density, predictors, columns, weights)
+        self.narrow = narrow
+
+    def _like(
+        self, predictors: Sequence[Predictor], columns: Sequence[Array], weights: Array | None
+    ) -> Stepped:
+        return Stepped(self.density, predictors, columns, weights, self.narrow)
+
+    @cached_property
+    def _inner(self) -> LinearLikelihood:
+        above, count = self.columns[0].astype(np.intp), self.density.n_shared
+        below = np.where(above > 0, above - 1, count)
+        sides = [Predictor(Design([Codes(codes, count)], self.n_rows)) for codes in (below, above)]
+        ends = (above == count) - 1.0 * (above == 0)
+        return LinearLikelihood(self.narrow, [*self.predictors, *sides], [ends], self.weights)
+
+    def _fold(self, x: Array, order: int, with_hessian: bool) -> Point:
+        steps = _Steps.at(x, self.density.n_shared)
+        _, value, slopes, hessian = self._inner._fold(steps.coefficients, order, with_hessian)
+        if with_hessian:
+            hessian, count = steps.pulled(steps.pulled(hessian).T), len(steps.rates)
+            hessian[-count:, -count:] += np.asarray(_jets(x[-count:], steps.joined(slopes))[2])
+        return Point(x, value, steps.pulled(slopes), hessian)
+
+    def _along(self, x: Array, basis: Array) -> tuple[Array, Array]:
+        """Return the inner coefficients, and how they move along each column of `basis`."""
+        steps, count = _Steps.at(x, self.density.n_shared), self.density.n_shared
+        return steps.coefficients, np.vstack([basis[:-count], *[steps.rates @ basis[-count:]] * 2])
+
+    def log_densities(self, x: Array) -> Array:
+        return self._inner.log_densities(_Steps.at(x, self.density.n_shared).coefficients)
+
+    def scores(self, x: Array, basis: Array) -> Iterator[tuple[slice, Array]]:
+        return self._inner.scores(*self._along(x, basis))
+
+    def score_products(self, x: Array, basis: Array, weights: Array) -> Array:
+        return self._inner.score_products(*self._along(x, basis), weights)
+
+    def score_sums(self, x: Array, basis: Array, codes: Array) -> Array:
+        return self._inner.score_sums(*self._along(x, basis), codes)
+
+    def is_piecewise_linear(self, x: Array) -> bool:
+        return self._inner.is_piecewise_linear(_Steps.at(x, self.density.n_shared).coefficients)
+
+
+@partial(jitted, optimised=False)
+def _jets(free: Any, slopes: Any) -> Any:
+    """Return the steps, their Jacobian, and the Hessian of their sum with weights `slopes`."""
+    natural = partial(Ordered().natural, cell=())
+    return (
+        natural(free),
+        jax.jacfwd(natural)(free),
+        jax.hessian(lambda u: slopes @ natural(u))(free),
+    )
+
+
+class _Steps(NamedTuple):
+    """The inner coefficients, which end in the steps twice over, and how those steps move."""
+
+    coefficients: Array
+    rates: Array
+
+    @classmethod
+    def at(cls, x: Array, count: int) -> _Steps:
+        values, rates, _ = map(np.asarray, _jets(x[-count:], np.zeros(count)))
+        return cls(np.concatenate([x[:-count], values, values]), rates)
+
+    def joined(self, slopes: Array) -> Array:
+        """Return the slopes in the steps, from those in the coefficients along the first axis."""
+        count = len(self.rates)
+        return slopes[-2 * count : -count] + slopes[-count:]
+
+    def pulled(self, slopes: Array) -> Array:
+        """Return the same in the free vector."""
+        return np.concatenate([slopes[: -2 * len(self.rates)], self.rates.T @ self.joined(slopes)])
