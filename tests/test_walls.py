@@ -24,8 +24,9 @@ def test_a_log_binomial_meets_the_conditions_of_a_constrained_maximum(random, pr
     slope = (weights * np.where(y, 1, -chance / (1 - chance))) @ A
     slope[1:] -= {Normal: 4 * coef, Laplace: 2 * np.sign(coef)}.get(type(prior), 0 * coef)[1:]
     assert fit.status == "boundary" and chance.max() < 1 and np.isnan(fit.stderr()["coef"]).all()
-    # The slope is a sum of the walls' normals, with no negative share.
-    assert nnls(A[chance > 1 - 1e-7][:, coef != 0].T, slope[coef != 0])[1] < 1e-4
+    # The slope is a sum of the walls' normals, with no negative share, and less than a verdict
+    # allows: 1e-4 standard errors, each of which is a slope of about 15.
+    assert nnls(A[chance > 1 - 1e-7][:, coef != 0].T, slope[coef != 0])[1] < 1.5e-3
 
 
 def test_a_level_of_all_events_leaves_the_others_their_errors():

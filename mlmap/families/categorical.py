@@ -53,16 +53,16 @@ def _between(link: str) -> Callable[..., Any]:
     latent = LINKS[link]
 
     def log_prob(location: Any, lower: Any, upper: Any, end: Any) -> Any:
-        # The end levels borrow a made-up outer cutpoint, which keeps unused branches finite.
-        high = jnp.where(end > 0, lower + 1, upper) - location
-        low = jnp.where(end < 0, upper - 1, lower) - location
+        # An end level has only one cutpoint, and takes no difference.
+        high = jnp.where(end > 0, lower, upper) - location
+        low = jnp.where(end < 0, upper, lower) - location
         # Subtract in whichever tail is nearer, where the probabilities keep their digits.
         left = jnp.where(end == 0, high + low < 0, end < 0)
         outer, inner = (
             jnp.where(left, latent.log(t), latent.log1m(t))
             for t in (jnp.where(left, high, low), jnp.where(left, low, high))
         )
-        return outer + jnp.where(end == 0, log1mexp(inner - outer), 0.0)
+        return outer + (end == 0) * log1mexp(jnp.where(end == 0, inner - outer, -1.0))
 
     return log_prob
 

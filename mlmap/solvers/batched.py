@@ -35,7 +35,8 @@ def solve_many(
 ) -> tuple[Array, Array, Array, Array]:
     """Return each member's optimum, its value, its covariance root, and whether these are sure."""
     state = _searched(members, priors, placement, progress, None)
-    if np.isinf(state.value).sum() > _UNSTARTED:
+    # A row's density finds its own limits, and a graph needs another compilation for them.
+    if isinstance(members, TracedMembers) and np.isinf(state.value).sum() > _UNSTARTED:
         state = _searched(members, priors, placement, Progress(False), LIMITS)
     slopes = np.einsum("bi,bij->bj", state.gradient, state.root)
     x = state.x - np.einsum("bij,bj->bi", state.root, slopes)
