@@ -11,7 +11,7 @@ import numpy as np
 from mlmap.errors import FitError, warn
 from mlmap.inference.problem import Options, Problem
 from mlmap.inference.result import Fit
-from mlmap.inference.search import search
+from mlmap.inference.search import search_to_report
 from mlmap.inference.solved import Solved
 from mlmap.inference.verdict import FAILURES, Outcome
 from mlmap.objective.base import Array, Likelihood
@@ -159,7 +159,7 @@ def solve(problem: Problem, options: Options) -> tuple[Outcome, list[float]]:
     """Return the outcome of the search, and the objective after each of its steps."""
     total = options.solver.epochs * options.starts if options.solver else None
     with Progress(options.progress, total=total) as progress:
-        return search(problem, options, progress), progress.history
+        return search_to_report(problem, options, progress), progress.history
 
 
 def delivered[F: Fit](result: F, options: Options) -> F:

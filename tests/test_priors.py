@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from jax.scipy.stats import nbinom, norm
 from numpy.testing import assert_allclose
 from scipy import integrate, optimize, special, stats
+from scipy.optimize import linprog
 from sklearn.linear_model import LassoCV, QuantileRegressor
 
 import mlmap
@@ -321,3 +322,25 @@ def test_a_lasso_on_every_coefficient_pulls_on_the_intercept_itself(random):
         np.c_[np.ones(30), X], y, intercept=False, prior=prior, fixed={"sigma": 1}
     )
     assert_allclose(fit.coef, plain.coef, atol=1e-9)
+
+
+@pytest.mark.parametrize("width", [20, 150, 700])
+def test_a_ridge_that_fits_exactly_takes_the_shortest_coefficients(random, width):
+    X, y = random.normal(size=(10, width)), random.normal(size=10)
+    with pytest.warns(mlmap.FitWarning, match="sigma runs to 0"):
+        fit = mlmap.regress(X, y, prior=Normal(scale=2.0), progress=False)
+    inverse = np.linalg.pinv(X - X.mean(0), rtol=1e-9)
+    assert fit.flagged == ["sigma"]
+    assert_allclose(fit.coef[1:], inverse @ y, atol=1e-6)
+    # The prior alone says how far they may lie from the span of the rows.
+    unseen = 1 - (inverse @ (X - X.mean(0))).diagonal()
+    assert_allclose(fit.stderr()["coef"][1:], 2 * unseen**0.5, rtol=1e-4)
+
+
+def test_a_lasso_that_fits_exactly_takes_the_least_sum(random):
+    X, y = random.normal(size=(20, 60)), random.normal(size=20)
+    with pytest.warns(mlmap.FitWarning, match="sigma runs to 0"):
+        fit = mlmap.regress(X, y, prior=Laplace(scale=3.0))
+    gaps = X[1:] - X[0]
+    parts = linprog(np.ones(120), A_eq=np.c_[gaps, -gaps], b_eq=y[1:] - y[0]).x
+    assert_allclose(fit.coef[1:], parts[:60] - parts[60:], atol=1e-6)

@@ -7,7 +7,7 @@ import numpy as np
 
 from mlmap.inference.kinked import by_proximal, by_rounding
 from mlmap.inference.problem import Options, Problem
-from mlmap.inference.runaway import is_held, short_of_rounding
+from mlmap.inference.runaway import is_held, likeliest_exact, short_of_rounding
 from mlmap.inference.verdict import Outcome, Verdict, judge
 from mlmap.inference.walls import along_walls
 from mlmap.objective.base import Array, Objective, Point
@@ -57,6 +57,15 @@ def search(problem: Problem, options: Options, progress: Progress) -> Outcome:
                 best, _from_elsewhere(problem, options, progress, first, random, attempt)
             )
         return best
+
+
+def search_to_report(problem: Problem, options: Options, progress: Progress) -> Outcome:
+    """Return the same, at the further cost of finding which exact fit a prior prefers."""
+    best = search(problem, options, progress)
+    if options.solver is not None:
+        return best
+    with np.errstate(all="ignore"), serial_blas():
+        return likeliest_exact(problem, best, partial(_first_search, progress=progress))
 
 
 def nearby_optimum(problem: Problem, near: Outcome) -> Point | None:
@@ -258,10 +267,13 @@ def _until_judged(
     objective, x, explored = problem.objective, problem.start if near is None else near, False
     warm = problem.warm or near is not None
     peak, value = np.zeros(len(x)), np.inf
+    few_rows = problem.nearly_convex and problem.likelihood.length < len(x)
     for attempt in range(_ESCAPES):
         before = progress.count
         try:
-            solution, unit = minimise(objective, x, progress, manner, unit, warm or attempt > 0)
+            solution, unit = minimise(
+                objective, x, progress, manner, unit, warm or attempt > 0, few_rows
+            )
         except NotFinite:
             if not attempt:
                 raise

@@ -9,11 +9,12 @@ from mlmap.solvers.local import Manner, Solution, blur, is_quadratic, scales
 from mlmap.solvers.progress import Progress
 from mlmap.solvers.quasi_newton import quasi_newton
 from mlmap.solvers.secant import approach
-from mlmap.solvers.trust_region import CLOSE, EXACT, trust_region
+from mlmap.solvers.trust_region import CLOSE, EXACT, SLOW_EIGENBASIS, trust_region
 
 WIDE = 600  # past this many parameters, Newton steps are matrix-free
 # Every so many rows make the subsample. Primes, so as not to fall in step with periodic data.
 _STRIDES, _DEEPER = (11, 5), (41, 23, 11, 5)
+_DENSE_STEPS = 4  # that show whether a search is bound for a bowl
 _AFTER_HESSIAN = 5  # steps, that a search takes from a new and exact seed
 
 
@@ -40,10 +41,12 @@ def minimise(
     manner: Manner,
     unit: float | None = None,
     warm: bool = False,
+    few_rows: bool = False,
 ) -> tuple[Solution, float]:
     """Minimise from `x`, and also return the `unit_of` the start.
 
-    A `warm` start is already close, so no subsample is fitted.
+    A `warm` start is already close, so no subsample is fitted. With `few_rows` beside the
+    parameters, a product with the Hessian costs far less than its eigenvectors.
     """
     if objective.size > WIDE:
         point = started(objective.slope(x))
@@ -58,6 +61,8 @@ def minimise(
         point = objective.expand(start)
     point = started(point)
     unit = unit or unit_of(point)
+    if few_rows and objective.size > SLOW_EIGENBASIS:
+        return _past_eigenvectors(objective, point, unit, progress, manner), unit
     if not objective.costly_curvature:
         return trust_region(objective, point, unit, progress, manner), unit
     peak, whitener = scales(point.hessian), whiten(point.hessian)
@@ -77,6 +82,20 @@ def minimise(
         whitener = whiten(point.hessian) if point.finite else None
     solution = trust_region(objective, point, unit, progress, manner, CLOSE)
     return solution._replace(peak=np.maximum(peak, solution.peak)), unit
+
+
+def _past_eigenvectors(
+    objective: Objective, point: Point, unit: float, progress: Progress, manner: Manner
+) -> Solution:
+    """Take a few dense steps. If they reach no bowl, go most of the way without a matrix."""
+    first = trust_region(objective, point, unit, progress, manner, most=_DENSE_STEPS)
+    point, peak = first.point, first.peak
+    if whiten(point.hessian) is None:
+        rough = newton_cg(objective, point._replace(hessian=None), unit, progress, True)
+        if (nearer := objective.expand(rough.point.x)).finite:
+            point, peak = nearer, np.maximum(peak, rough.peak)
+    solution = trust_region(objective, point, unit, progress, manner)
+    return solution._replace(peak=np.maximum(peak, solution.peak))
 
 
 def _by_subsample(

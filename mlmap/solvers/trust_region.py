@@ -30,7 +30,7 @@ MAX_STEPS = 1500
 # Newton step reaches rounding level; below EXACT there is no need of it.
 CLOSE, EXACT = 1e-12, 1e-19
 _FADED = 1e-5
-_SLOW_EIGENBASIS = 100  # parameters
+SLOW_EIGENBASIS = 100  # parameters
 _UNSEEN = 1e-15  # below this, a step changes neither the value nor the Hessian enough to look again
 # A value, a coordinate or its scale past this has run away, and soon its derivatives overflow.
 DIVERGED = 1e50
@@ -148,7 +148,7 @@ def _model(
     plain = _Plain.at(point, scale) if bold or objective.costly_curvature else None
     if plain and plain.length < radius:
         return plain
-    if plain and objective.size > _SLOW_EIGENBASIS and math.isfinite(plain.length):
+    if plain and objective.size > SLOW_EIGENBASIS and math.isfinite(plain.length):
         return Model.in_plane(point, scale, plain)
     return Model.at(objective, point, scale)
 
@@ -166,6 +166,7 @@ def trust_region(
     progress: Progress,
     manner: Manner,
     enough: float = EXACT,
+    most: int = MAX_STEPS,
 ) -> Solution:
     """Minimise from `point` until the squared decrement is `enough`, or rounding stops progress.
 
@@ -175,7 +176,7 @@ def trust_region(
     peak, radius, last, fading = scales(point.hessian), 0.0, point, np.inf
     before, may_leap = point, True
     nearly_spent = 0.1 * unit if objective.costly_curvature else 0.0  # cheap steps need no shortcut
-    for _ in range(MAX_STEPS):
+    for _ in range(most):
         if 0 <= point.value < nearly_spent:
             if (far := spent(objective, point, unit, CLOSE)) is not None:
                 return Solution(far, peak)
