@@ -12,6 +12,7 @@ from scipy.special import expit
 from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 from statsmodels.discrete.truncated_model import TruncatedLFPoisson
+from statsmodels.miscmodels.ordinal_model import OrderedModel
 
 import mlmap
 from benchmarks.data import columns, cross_entropy, events
@@ -182,6 +183,22 @@ def fixed_effects(random, n=100_000, levels=3000):
     return Job(name, ours, {"glum": peer})
 
 
+def ratings(random, n=20_000, levels=20):
+    X, signal = columns(n, 4, seed=5, scaled=False)
+    y = pd.qcut(signal + random.logistic(size=n), levels, labels=False)
+
+    def peer(tol):
+        model = OrderedModel(y, X, distr="logit")
+        return model.fit(method="bfgs", gtol=tol, maxiter=1000, disp=False, skip_hessian=True).llf
+
+    return Job(
+        f"ordinal with {levels} levels, {n:,} × 4",
+        lambda: mlmap.regress(X, y, "ordinal", progress=False).log_likelihood,
+        {"statsmodels bfgs": ladder(peer)},
+        lambda value: -value,
+    )
+
+
 def interpolating(random, n=1000, p=3000):
     X, signal = columns(n, p, seed=5, scaled=False)
     y, keywords = events(signal), {"prior": mlmap.priors.Laplace(scale=10), "intercept": False}
@@ -202,7 +219,8 @@ def interpolating(random, n=1000, p=3000):
 
 def jobs():
     many = (decays, doses, lacking_levels, gaps, fixed_effects)
-    for job in (*many, truncated, quantile, text_columns, interpolating, long_firth, firth):
+    others = (truncated, ratings, quantile, text_columns, interpolating, long_firth, firth)
+    for job in (*many, *others):
         yield job(np.random.default_rng(6))
     X, y = load_digits(return_X_y=True)
     yield Job(
