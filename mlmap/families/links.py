@@ -34,25 +34,17 @@ def _log_extreme(predictor: Any) -> Any:
 
 _LINE, _UNIT = (-np.inf, np.inf), (0.0, 1.0)
 
+
+def _of_tails(forward: Any, backward: Any, value: Any, logs: Any) -> Link:
+    """Return the link of a probability whose two `logs` share their work."""
+    return Link(forward, backward, _UNIT, value, lambda t: logs(t)[0], lambda t: logs(t)[1])
+
+
 LINKS = {
     "identity": Link(_same, _same, _LINE, _same, log, lambda t: log1p(-t)),
     "log": Link(np.log, np.exp, (0.0, np.inf), jnp.exp, _same, log1mexp),
-    "logit": Link(
-        special.logit,
-        special.expit,
-        _UNIT,
-        sigmoid,
-        lambda t: log_sigmoids(t)[0],
-        lambda t: log_sigmoids(t)[1],
-    ),
-    "probit": Link(
-        special.ndtri,
-        special.ndtr,
-        _UNIT,
-        ndtr,
-        lambda t: log_ndtrs(t)[0],
-        lambda t: log_ndtrs(t)[1],
-    ),
+    "logit": _of_tails(special.logit, special.expit, sigmoid, log_sigmoids),
+    "probit": _of_tails(special.ndtri, special.ndtr, ndtr, log_ndtrs),
     "cloglog": Link(
         lambda p: np.log(-np.log1p(-p)),
         lambda t: -np.expm1(-np.exp(t)),

@@ -5,25 +5,20 @@ which any solver will climb. The edge is then placed where the gains are still r
 """
 
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
 
 import numpy as np
-from scipy.linalg import null_space
 
 from mlmap.inference.geometry import FADED
+from mlmap.inference.pins import as_edge, with_pins
 from mlmap.inference.problem import Problem
 from mlmap.inference.record import length
 from mlmap.inference.verdict import Outcome
 from mlmap.objective.base import Array, unit_columns
-from mlmap.objective.polynomials import Parabolas
 from mlmap.solvers.local import EPS
 
 _FAR = 5.0  # from its start, past which a coordinate is a suspect
 _SUSPECTS, _STRIDES = 4, 32
 _SPENT = 1.0  # nats gained by a stride
-_STAGE = 2.5  # in the logarithm of the noise
-_STIFFNESS = 1e18  # enough that a pinned coordinate keeps its last digit
 
 
 def short_of_rounding(
@@ -56,40 +51,8 @@ def short_of_rounding(
             x, axes = x - back * stride, [*axes, int(i)]
     if not axes:
         return outcome
-    pinned = solve(_pinned(problem, x, axes))
-    return outcome if pinned.verdict.failed else _as_edge(problem, pinned, axes, "edge")
-
-
-def likeliest_exact(
-    problem: Problem, outcome: Outcome, solve: Callable[[Problem], Outcome]
-) -> Outcome:
-    """Return `outcome`, or if it is one of many exact fits, the one that the prior prefers.
-
-    A search that follows the noise down to nothing loses the prior in rounding. So the noise is
-    lowered in stages, for as long as that moves the rest.
-    """
-    verdict, x = outcome.verdict, problem.start.copy()
-    many = verdict.has_ridge or len(x) > problem.likelihood.length
-    if not (verdict.cause == "exact" and problem.has_prior and many):
-        return outcome
-    axes = verdict.axes if outcome.free is None else outcome.free[verdict.axes]
-    x[axes], journey = problem.layout.start[axes], (outcome.x - problem.layout.start)[axes]
-    for stage in range(int(abs(journey).max() / _STAGE)):
-        pinned = solve(_pinned(problem, x, axes))
-        if pinned.verdict.failed:
-            break
-        move, rest = (abs(np.delete(part, axes)).max() for part in (pinned.x - x, pinned.x))
-        if stage >= 3 and move <= 1e-4 * rest:
-            return _as_edge(problem, pinned, axes, "exact")
-        x = pinned.x.copy()
-        x[axes] += _STAGE * journey / abs(journey).max()
-    return outcome
-
-
-def _pinned(problem: Problem, x: Array, axes: Any) -> Problem:
-    """Return the problem from `x`, with the `axes` held in a way that any solver obeys."""
-    pins = Parabolas(_STIFFNESS * np.isin(np.arange(len(x)), axes), x)
-    return replace(problem, start=x, warm=True, priors=[*problem.priors, pins])
+    pinned = solve(with_pins(problem, x, axes))
+    return outcome if pinned.verdict.failed else as_edge(problem, pinned, axes, "edge")
 
 
 def is_held(problem: Problem, outcome: Outcome) -> bool:
@@ -156,13 +119,3 @@ def _retreat(problem: Problem, x: Array, stride: Array, worst: float, margin: fl
         if may_be_noise and abs(gain) < margin * _noise(problem, here, stride):
             return back + 1
     return 0
-
-
-def _as_edge(problem: Problem, pinned: Outcome, axes: Any, cause: str) -> Outcome:
-    """Return the outcome of a pinned problem as the problem's own, with an edge at the `axes`."""
-    free = np.arange(len(pinned.x)) if pinned.free is None else pinned.free
-    inner, places = pinned.verdict, np.flatnonzero(np.isin(free, axes))
-    root = None if inner.root is None else inner.root @ null_space(inner.root[places])
-    verdict = inner.with_edge(cause, root, unit_columns(len(free), places), places)
-    peak = np.where(np.isin(free, axes), 1.0, pinned.peak)
-    return pinned._replace(verdict=verdict, witness=problem.objective.slope(pinned.x), peak=peak)

@@ -5,9 +5,10 @@ from functools import partial
 
 import numpy as np
 
+from mlmap.inference.exact import likeliest_exact
 from mlmap.inference.kinked import by_proximal, by_rounding
 from mlmap.inference.problem import Options, Problem
-from mlmap.inference.runaway import is_held, likeliest_exact, short_of_rounding
+from mlmap.inference.runaway import is_held, short_of_rounding
 from mlmap.inference.verdict import Outcome, Verdict, judge
 from mlmap.inference.walls import along_walls
 from mlmap.objective.base import Array, Objective, Point

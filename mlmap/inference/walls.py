@@ -24,17 +24,13 @@ def along_walls(
 ) -> Outcome | None:
     """Return the optimum that a `stalled` search missed, if walls may be what stopped it."""
     barrier, weights = problem.likelihood.barrier(), problem.likelihood.weights
-    if barrier is None:
+    if barrier is None or not barrier.slope(problem.start).finite:
         return None
-
-    def fence(strength: float) -> Objective:
-        return barrier.reweighted(
-            np.full(barrier.length, strength) * (1 if weights is None else weights)
-        )
+    weights = np.ones(barrier.length) if weights is None else weights
 
     def followed(x: Array, strengths: Sequence[float]) -> Outcome:
         for strength in strengths:
-            priors = [*problem.priors, fence(strength)]
+            priors = [*problem.priors, barrier.reweighted(strength * weights)]
             x = (found := solve(replace(problem, priors=priors, start=x, warm=True))).x
         return found
 
@@ -48,7 +44,7 @@ def along_walls(
         return basis.T @ objective.restricted(x, free).expand(x[free]).hessian @ basis
 
     # As it fades, the barrier stiffens against a wall that holds, and slackens beside any other.
-    stiffness, turn = np.linalg.eigh(bends(fence(_FAINT[-1]), root))
+    stiffness, turn = np.linalg.eigh(bends(barrier.reweighted(_FAINT[-1] * weights), root))
     if not (held := stiffness > 1).any():
         return solve(replace(problem, start=x, warm=True))
     along, across = root @ turn[:, ~held], root @ turn[:, held]
