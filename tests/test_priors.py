@@ -344,3 +344,11 @@ def test_a_lasso_that_fits_exactly_takes_the_least_sum(random):
     gaps = X[1:] - X[0]
     parts = linprog(np.ones(120), A_eq=np.c_[gaps, -gaps], b_eq=y[1:] - y[0]).x
     assert_allclose(fit.coef[1:], parts[:60] - parts[60:], atol=1e-6)
+    assert np.isnan(fit.stderr()["coef"]).all()
+
+
+def test_a_prior_that_leaves_many_exact_fits_does_not_hide_them(random):
+    X, y = random.normal(size=(10, 20)), random.normal(size=10)
+    with pytest.warns(mlmap.FitWarning, match="fits every row exactly.*only combinations"):
+        fit = mlmap.regress(X, y, prior={"x0": Normal(scale=1.0)})
+    assert np.isnan(fit.stderr()["coef"][2:]).all()

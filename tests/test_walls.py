@@ -47,3 +47,15 @@ def test_a_rate_of_zero_on_the_identity_link():
     assert (fit.status, fit.flagged) == ("boundary", ["g[d]"])
     assert_allclose(fit.coef, [0.25, 1, 0.75, 0], atol=1e-7)
     assert_allclose(fit.stderr()["coef"], np.sqrt([0.25, 1, 0.75, np.nan]) / 2, rtol=1e-6)
+
+
+def test_a_shape_that_runs_away_beside_a_wall_has_the_poissons_limit(random):
+    x = np.linspace(0, 1, 80)
+    y = random.binomial(4, x**2)
+    with pytest.warns(FitWarning):
+        wide, plain = (
+            mlmap.regress(x, y, family, link="identity")
+            for family in ("negative_binomial", "poisson")
+        )
+    assert wide.status == "boundary" and "theta" in wide.flagged
+    assert_allclose(wide.log_likelihood, plain.log_likelihood, atol=1e-5)

@@ -21,14 +21,14 @@ def likeliest_exact(
 ) -> Outcome:
     """Return `outcome`, or if it is one of many exact fits, the one that the prior prefers."""
     verdict, x = outcome.verdict, problem.start.copy()
-    many = verdict.has_ridge or len(x) > problem.likelihood.length
+    many = verdict.has_ridge or problem.has_few_rows
     if not (verdict.cause == "exact" and problem.has_prior and many):
         return outcome
     axes = verdict.axes if outcome.free is None else outcome.free[verdict.axes]
     x[axes], journey = problem.layout.start[axes], (outcome.x - problem.layout.start)[axes]
     for stage in range(int(abs(journey).max() / _STAGE)):
         pinned = solve(with_pins(problem, x, axes))
-        if pinned.verdict.failed:
+        if pinned.verdict.cause not in ("converged", "edge"):  # the prior does not choose
             break
         move, rest = (abs(np.delete(part, axes)).max() for part in (pinned.x - x, pinned.x))
         if stage >= _FEWEST and move <= 1e-4 * rest:

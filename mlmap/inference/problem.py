@@ -77,6 +77,11 @@ class Problem:
         """Whether the batched solver reaches what the default search would."""
         return self.lasso is None and not self.kinked and 0 < self.layout.size <= MAX_SIZE
 
+    @property
+    def has_few_rows(self) -> bool:
+        """Whether the rows are known to be fewer than the parameters."""
+        return self.likelihood.in_memory and self.likelihood.length < self.layout.size
+
     def is_large(self, size: int) -> bool:
         """Whether errors for `size` parameters cost enough to wait until they are asked for."""
         rows, costly = self.likelihood.n_rows or 0, self.likelihood.costly_curvature

@@ -268,7 +268,7 @@ def _until_judged(
     objective, x, explored = problem.objective, problem.start if near is None else near, False
     warm = problem.warm or near is not None
     peak, value = np.zeros(len(x)), np.inf
-    few_rows = problem.nearly_convex and problem.likelihood.length < len(x)
+    few_rows = problem.nearly_convex and problem.has_few_rows
     for attempt in range(_ESCAPES):
         before = progress.count
         try:

@@ -168,6 +168,8 @@ class Solved:
                 'does not give. Use "observed", "HC0" or "HC1", or fit by regress or fit_curve.'
             )
         likelihood, basis = self.problem.likelihood, self.observed
+        if self.verdict.cause == "exact" and self.problem.lasso and self.problem.has_few_rows:
+            return basis * np.nan, "nowhere: the columns were selected to fit exactly"
         if not self.outcome.kinked:
             return basis, "the observed information"
         # At a kink the curvature is zero or infinite. The spread of the scores stands in for it.

@@ -104,6 +104,16 @@ class Outcome(NamedTuple):
     free: Array | None = None  # the coordinates that the verdict is about, if not all
     kinked: bool = False  # whether the optimum is on a kink, where curvature means nothing
 
+    def restart(self, origin: Array) -> Array:
+        """Return `x` as the next start, with any part that ran to an edge back at the `origin`."""
+        if self.verdict.cause != "edge":
+            return self.x
+        gone = np.flatnonzero(self.verdict.loose.any(1))
+        gone = gone if self.free is None else self.free[gone]
+        start = self.x.copy()
+        start[gone] = origin[gone]
+        return start
+
 
 def judge(
     problem: Problem,

@@ -5,6 +5,7 @@ A barrier holds the search off the walls, and the optimum is followed as that ba
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
@@ -28,16 +29,25 @@ def along_walls(
         return None
     weights = np.ones(barrier.length) if weights is None else weights
 
-    def followed(x: Array, strengths: Sequence[float]) -> Outcome:
+    def followed(found: Outcome | None, strengths: Sequence[float]) -> Outcome:
         for strength in strengths:
             priors = [*problem.priors, barrier.reweighted(strength * weights)]
-            x = (found := solve(replace(problem, priors=priors, start=x, warm=True))).x
-        return found
+            found = solve(replace(problem, priors=priors, start=start_after(found), warm=True))
+        return cast(Outcome, found)
 
-    judged = followed(problem.start, _FIRM)
+    def start_after(found: Outcome | None) -> Array:
+        if found is None:
+            return problem.start
+        # What has run away would run further in each search, until its numbers gave out.
+        x = found.restart(problem.layout.start)
+        return x if barrier.reweighted(weights).slope(x).finite else found.x
+
+    judged = followed(None, _FIRM)
     if (root := judged.verdict.root) is None or judged.verdict.failed:
         return None
-    x = followed(judged.x, _FAINT).x
+    if (last := followed(judged, _FAINT)).verdict.failed:
+        return None
+    x = last.x
     free = np.arange(len(x)) if judged.free is None else judged.free
 
     def bends(objective: Objective, basis: Array) -> Array:
@@ -46,7 +56,7 @@ def along_walls(
     # As it fades, the barrier stiffens against a wall that holds, and slackens beside any other.
     stiffness, turn = np.linalg.eigh(bends(barrier.reweighted(_FAINT[-1] * weights), root))
     if not (held := stiffness > 1).any():
-        return solve(replace(problem, start=x, warm=True))
+        return solve(replace(problem, start=start_after(last), warm=True))
     along, across = root @ turn[:, ~held], root @ turn[:, held]
     along = along @ square_root(bends(problem.objective, along), inverse=True)
     verdict = judged.verdict.with_edge("wall", along, _LOOSE * across)

@@ -51,8 +51,13 @@ class Stepped(LinearLikelihood):
         ends = (above == count) - 1.0 * (above == 0)
         return LinearLikelihood(self.narrow, [*self.predictors, *sides], [ends], self.weights)
 
+    def _steps(self, x: Array) -> _Steps:
+        count = self.density.n_shared
+        values, rates, _ = map(np.asarray, _jets(x[-count:], np.zeros(count)))
+        return _Steps(np.concatenate([x[:-count], values, values]), rates)
+
     def _fold(self, x: Array, order: int, with_hessian: bool) -> Point:
-        steps = _Steps.at(x, self.density.n_shared)
+        steps = self._steps(x)
         _, value, slopes, hessian = self._inner._fold(steps.coefficients, order, with_hessian)
         if with_hessian:
             hessian, count = steps.pulled(steps.pulled(hessian).T), len(steps.rates)
@@ -61,11 +66,11 @@ class Stepped(LinearLikelihood):
 
     def _along(self, x: Array, basis: Array) -> tuple[Array, Array]:
         """Return the inner coefficients, and how they move along each column of `basis`."""
-        steps, count = _Steps.at(x, self.density.n_shared), self.density.n_shared
+        steps, count = self._steps(x), self.density.n_shared
         return steps.coefficients, np.vstack([basis[:-count], *[steps.rates @ basis[-count:]] * 2])
 
     def log_densities(self, x: Array) -> Array:
-        return self._inner.log_densities(_Steps.at(x, self.density.n_shared).coefficients)
+        return self._inner.log_densities(self._steps(x).coefficients)
 
     def scores(self, x: Array, basis: Array) -> Iterator[tuple[slice, Array]]:
         return self._inner.scores(*self._along(x, basis))
@@ -77,7 +82,7 @@ class Stepped(LinearLikelihood):
         return self._inner.score_sums(*self._along(x, basis), codes)
 
     def is_piecewise_linear(self, x: Array) -> bool:
-        return self._inner.is_piecewise_linear(_Steps.at(x, self.density.n_shared).coefficients)
+        return self._inner.is_piecewise_linear(self._steps(x).coefficients)
 
 
 @partial(jitted, optimised=False)
@@ -96,11 +101,6 @@ class _Steps(NamedTuple):
 
     coefficients: Array
     rates: Array
-
-    @classmethod
-    def at(cls, x: Array, count: int) -> _Steps:
-        values, rates, _ = map(np.asarray, _jets(x[-count:], np.zeros(count)))
-        return cls(np.concatenate([x[:-count], values, values]), rates)
 
     def joined(self, slopes: Array) -> Array:
         """Return the slopes in the steps, from those in the coefficients along the first axis."""

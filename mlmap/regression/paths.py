@@ -203,7 +203,7 @@ def _follow(
         if outcome.verdict.failed or outcome.verdict.cause == "exact":
             return
         progress.step()
-        passed = [*passed[-2:], _restart(problem, outcome)]
+        passed = [*passed[-2:], outcome.restart(problem.layout.start)]
         dear = posterior.lasso is None and len(outcome.x) > WIDE and len(passed) == 3
         problem = replace(
             problem, start=_ahead(problem, *passed) if dear else passed[-1], warm=True
@@ -217,17 +217,6 @@ def _ahead(problem: Problem, first: Array, second: Array, third: Array) -> Array
     ahead = third + np.clip(last @ before / (before @ before or 1.0), 0.0, 1.5) * last
     new, old = (problem.likelihood.slope(x).value for x in (ahead, third))
     return ahead if new < old else third
-
-
-def _restart(problem: Problem, outcome: Outcome) -> Array:
-    """Return an estimate as the next start, less any part that ran to an edge and would stay."""
-    if outcome.verdict.cause != "edge":
-        return outcome.x
-    gone = np.flatnonzero(outcome.verdict.loose.any(1))
-    gone = gone if outcome.free is None else outcome.free[gone]
-    start = outcome.x.copy()
-    start[gone] = problem.layout.start[gone]
-    return start
 
 
 def _grid(model: Model, assignment: Assignment, strengths: Any) -> tuple[Array, Array]:
@@ -256,7 +245,9 @@ def _grid(model: Model, assignment: Assignment, strengths: Any) -> tuple[Array, 
         pull: Any = sum(prior.curvature(start).diagonal() for prior in unit.priors)
         ratios = abs(problem.likelihood.curvature(start).diagonal()[pull > 0]) / pull[pull > 0]
         top, bottom = 1e2 * ratios.max(), 1e-5 * np.median(ratios[ratios > 0])
-    return np.geomspace(top or 1.0, bottom or 1e-4, int(strengths)), _restart(problem, null)
+    return np.geomspace(top or 1.0, bottom or 1e-4, int(strengths)), null.restart(
+        problem.layout.start
+    )
 
 
 def _folds(model: Model, cv: Any, seed: int) -> Array:
@@ -293,7 +284,9 @@ def _cross_validate(
         shares.append(held_out.total_weight / likelihood.total_weight)
         # The prior keeps its strength per row, as in glmnet and scikit-learn.
         grid = [strength * (1 - shares[-1]) for strength, _, _ in steps]
-        problem = replace(model.problem, likelihood=training, start=_restart(*steps[0][1:]))
+        problem = replace(
+            model.problem, likelihood=training, start=steps[0][2].restart(model.layout.start)
+        )
         for k, (_, _, outcome) in enumerate(_follow(problem, assignment, grid, progress, False)):
             row[k] = -held_out.slope(outcome.x).value / held_out.total_weight
     mean = shares @ means
