@@ -18,7 +18,7 @@ HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
 _SHIFT = 8  # from here on, the Stirling series below is exact to rounding
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
-_FAR_TAIL = 20  # from here on, so is the series for Mills' ratio
+_FAR_TAIL = 20  # from here on, the series for Mills' ratio is exact to rounding
 _MILLS = [(-1) ** k * float(math.prod(range(1, 2 * k + 2, 2))) for k in range(10)]
 _ROOT_HALF_BITS = 0x3FE6A09E667F3BCD
 

@@ -245,9 +245,8 @@ def _grid(model: Model, assignment: Assignment, strengths: Any) -> tuple[Array, 
         pull: Any = sum(prior.curvature(start).diagonal() for prior in unit.priors)
         ratios = abs(problem.likelihood.curvature(start).diagonal()[pull > 0]) / pull[pull > 0]
         top, bottom = 1e2 * ratios.max(), 1e-5 * np.median(ratios[ratios > 0])
-    return np.geomspace(top or 1.0, bottom or 1e-4, int(strengths)), null.restart(
-        problem.layout.start
-    )
+    grid = np.geomspace(top or 1.0, bottom or 1e-4, int(strengths))
+    return grid, null.restart(problem.layout.start)
 
 
 def _folds(model: Model, cv: Any, seed: int) -> Array:

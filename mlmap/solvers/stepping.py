@@ -83,7 +83,7 @@ def _model(matrix: Any, gradient: Any, radius: Any, xp: Any) -> list[Any]:
     """Return a `_spectrum`, and the radius that holds in its basis.
 
     A member that is on its way, and whose Newton step is within `radius`, needs no eigenvectors.
-    On the host it gets a basis in which every eigenvalue is 1, at a tenth of their cost.
+    On the host it gets a basis in which every eigenvalue is 1, at a fraction of their cost.
     """
     if xp is not np:
         return [*_spectrum(matrix, xp), radius]
