@@ -74,7 +74,7 @@ class Profile:
         self.solved, self.quantity, self.progress = solved, quantity, progress
         point = quantity.slope(solved.x)
         self.top = self.last = Rest(point.value, 0.0, 0.0, solved.x)
-        root = solved.information(None)[0]
+        root = np.nan_to_num(solved.information(None)[0])  # NaN where there are no errors
         self.error = float(np.linalg.norm(point.gradient @ root))
         self.tangent = root @ (point.gradient @ root) / (self.error**2 or 1.0)
         self.open_sides: tuple[int, ...] = ()
