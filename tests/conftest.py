@@ -1,4 +1,3 @@
-import gc
 import os
 from pathlib import Path
 
@@ -16,7 +15,6 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
-gc.set_threshold(500_000)  # or the collector keeps walking the many objects that JAX holds
 
 REFERENCE = Path(__file__).resolve().parents[2] / "shared" / "reference"
 
