@@ -80,21 +80,21 @@ def _whitened(matrix: Array) -> Array:
 
 
 def _model(matrix: Any, gradient: Any, radius: Any, xp: Any) -> list[Any]:
-    """Return a `_spectrum`, and the radius that holds in its basis.
+    """Return a `_spectrum`, and which members need no eigenvectors.
 
-    A member that is on its way, and whose Newton step is within `radius`, needs no eigenvectors.
-    On the host it gets a basis in which every eigenvalue is 1, at a fraction of their cost.
+    Those are well conditioned, with a Newton step within `radius`. On the host they get a basis in
+    which every eigenvalue is 1, at a fraction of the cost.
     """
     if xp is not np:
-        return [*_spectrum(matrix, xp), radius]
+        return [*_spectrum(matrix, xp), False]
     vectors = _whitened(matrix)
     slopes = _times(gradient, vectors)
     plain = np.linalg.norm((vectors * slopes).sum(1), axis=0) < radius
-    plain &= (slopes**2).sum(0) > 1e3 * _CLOSE
+    plain &= (vectors**2).sum((0, 1)) < 1 / _CONDITION
     parts = [np.ones_like(slopes), vectors, vectors.copy()]
     for part, own in zip(parts, _spectrum(matrix[..., ~plain], np)):
         part[..., ~plain] = own
-    return [*parts, np.where(plain, 1e100, radius)]
+    return [*parts, plain]
 
 
 def advanced(line: Any, found: Any, xp: Any = np) -> Any:
@@ -133,16 +133,13 @@ def advanced(line: Any, found: Any, xp: Any = np) -> Any:
     scale = filled(peak, x, xp)
     length = xp.linalg.norm(step * filled(state.peak, state.x, xp), axis=0)
     radius = xp.where(first, state.radius, resized(state.radius, length, ratio, xp))
-    scaled = hessian / scale / scale[:, None]
-    values, vectors, root, reach = _model(scaled, gradient / scale, radius, xp)
-    slopes, convex = _times(gradient / scale, vectors), values[0] > 0
-    opening = xp.where(
-        convex,
-        first_radius(x, scale, slopes, True, xp),
-        first_radius(x, scale, slopes, False, xp),
-    )
-    radius, reach = (xp.where(first & (radius == 0), opening, given) for given in (radius, reach))
-    # Symmetric, so that a probe moves each uncoupled coordinate in full. Eigenvectors may mix them.
+    scaled, pull = hessian / scale / scale[:, None], gradient / scale
+    bold, short = (first_radius(x, scale, pull, manner, xp) for manner in (True, False))
+    unset = first & (radius == 0)
+    values, vectors, root, plain = _model(scaled, pull, xp.where(unset, bold, radius), xp)
+    slopes, convex = _times(pull, vectors), values[0] > 0
+    radius = xp.where(unset, xp.where(convex, bold, short), radius)
+    # A probe along it moves each uncoupled coordinate in full, where eigenvectors may mix them.
     root = root / scale[:, None]
     # Close, or after a step so small that Newton's method must have squared it, at rounding level.
     left, unit = (slopes**2 / values).sum(0), xp.minimum(abs(value), 1.0)
@@ -150,6 +147,7 @@ def advanced(line: Any, found: Any, xp: Any = np) -> Any:
         (left < _CLOSE * unit) | (~first & (xp.maximum(left, promised) < 100 * _CLOSE * unit))
     )
     wary = (slopes**2 / abs(values)).sum(0) > unit  # of negative curvature, while there is slope
+    reach = xp.where(plain, 1e100, radius)
     stride = descent(xp.where(wary, abs(values), values), slopes, reach, xp)[0]
     stride = (vectors * stride).sum(1) / scale
     stride /= xp.maximum((abs(stride) / (LEAP * (1 + abs(x)))).max(0), 1.0)
