@@ -22,7 +22,7 @@ from mlmap.regression.paths import Path, path
 from mlmap.regression.result import RegressionFit
 from mlmap.solvers.stochastic import sgd
 
-__version__ = "0.1.12"
+__version__ = "0.1.13"
 
 __all__ = [
     "Batch",

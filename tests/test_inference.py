@@ -108,6 +108,15 @@ def test_profile_limits_solve_the_likelihood_ratio_equation():
     assert_allclose(fit.profile("params").deviance.iloc[[0, -1]], 9, rtol=1e-5)
 
 
+def test_an_estimate_with_no_standard_error_has_a_profile(random):
+    y = random.laplace(size=41)
+    fit = mlmap.fit(lambda middle, y: -abs(y - middle).sum(), 0.3, y)
+    ends = fit.conf_int(method="profile").to_numpy().T
+    falls = abs(y - ends).sum(1) - abs(y - np.median(y)).sum()
+    assert np.isnan(fit.stderr())
+    assert_allclose(2 * falls, stats.chi2.ppf(0.95, 1), rtol=1e-4)
+
+
 def test_least_squares_profiles_are_t_intervals(small):
     fit = mlmap.regress("c ~ x", small)
     line = stats.linregress(small.x, small.c)

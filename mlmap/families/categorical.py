@@ -12,6 +12,7 @@ from mlmap.errors import choose
 from mlmap.families.family import Family
 from mlmap.families.links import LINKS
 from mlmap.objective.special import log, log1mexp
+from mlmap.objective.stepped import end_of
 
 
 def _shares(y: Any, n_levels: int) -> Any:
@@ -49,7 +50,7 @@ def multinomial(n_levels: int, link: str) -> Family:
 
 @cache
 def _between(link: str) -> Callable[..., Any]:
-    """Return the log-probability of a level. `end` is -1 for the first and 1 for the last."""
+    """Return the log-probability of a level, given the cutpoints around it and its `end_of`."""
     latent = LINKS[link]
 
     def log_prob(location: Any, lower: Any, upper: Any, end: Any) -> Any:
@@ -73,7 +74,7 @@ def ordinal(n_levels: int, link: str) -> Family:
     latent = LINKS[choose("link", link, ["logit", "probit", "cloglog"])]
 
     def log_prob(y: Any, location: Any, cutpoints: Any) -> Any:
-        end = (y == n_levels - 1) - 1.0 * (y == 0)
+        end = end_of(y, n_levels - 1)
         return _between(link)(location, _pick(y - 1, cutpoints), _pick(y, cutpoints), end)
 
     return Family(

@@ -104,6 +104,17 @@ def _natural(constraint: Constraint, cell: Any, shape: Any, free: Any) -> Any:
     return constraint.natural(free.reshape(cells, -1), cell).reshape(shape)
 
 
+def linearised(constraint: Constraint, cell: tuple[int, ...], free: Array) -> tuple[Array, Array]:
+    """Return the flattened natural values of each line of `free`, and their Jacobians."""
+
+    def one(t: Any) -> Any:
+        return constraint.natural(t, cell).ravel()
+
+    function = compiled((constraint, cell), jax.vmap(lambda t: (one(t), jax.jacfwd(one)(t))))
+    values, jacobians = function(free)
+    return np.array(values), np.asarray(jacobians)
+
+
 class CellLeaf(Leaf):
     """An array whose last axes are constrained together: a simplex, an order or a covariance."""
 
@@ -122,16 +133,11 @@ class CellLeaf(Leaf):
         return _natural(self.constraint, self.cell, self.shape, free)
 
     def _linearised(self, free: Array) -> tuple[Array, Array]:
-        constraint, cell = self.constraint, self.cell
-
-        def one(t: Any) -> Any:
-            return constraint.natural(t, cell).ravel()
-
-        function = compiled((constraint, cell), jax.vmap(lambda t: (one(t), jax.jacfwd(one)(t))))
         count = self.cells * math.prod(free.shape[:-1])
         padded = self.cells << (count // self.cells - 1).bit_length()  # so that few sizes compile
-        values, jacobians = function(np.resize(free, (padded, len(self.start) // self.cells)))
-        return np.array(values)[:count], np.asarray(jacobians)[:count]
+        cells = np.resize(free, (padded, len(self.start) // self.cells))
+        values, jacobians = linearised(self.constraint, self.cell, cells)
+        return values[:count], jacobians[:count]
 
     def values(self, free: Array) -> Array:
         return self._linearised(free)[0].reshape(*free.shape[:-1], -1)

@@ -16,15 +16,21 @@ from mlmap.objective.compiling import jitted
 from mlmap.objective.constraints import Ordered
 from mlmap.objective.design import Design
 from mlmap.objective.kernel import RowDensity
+from mlmap.objective.leaves import linearised
 from mlmap.objective.linear import LinearLikelihood
 from mlmap.objective.pieces import Codes
+
+
+def end_of(level: Any, n_steps: int) -> Any:
+    """Return -1 for a level with no step below it, 1 for one with none above, and otherwise 0."""
+    return (level == n_steps) - 1.0 * (level == 0)
 
 
 class Stepped(LinearLikelihood):
     """A `LinearLikelihood` whose first column counts the steps that lie below each row.
 
     `narrow` is the same density of the predictors, then the steps below and above the row. Its
-    column is -1 where there is none below, and 1 where there is none above.
+    column is the `end_of` the row's level.
     """
 
     def __init__(
@@ -48,12 +54,12 @@ class Stepped(LinearLikelihood):
         above, count = self.columns[0].astype(np.intp), self.density.n_shared
         below = np.where(above > 0, above - 1, count)
         sides = [Predictor(Design([Codes(codes, count)], self.n_rows)) for codes in (below, above)]
-        ends = (above == count) - 1.0 * (above == 0)
+        ends = end_of(above, count)
         return LinearLikelihood(self.narrow, [*self.predictors, *sides], [ends], self.weights)
 
     def _steps(self, x: Array) -> _Steps:
         count = self.density.n_shared
-        values, rates, _ = map(np.asarray, _jets(x[-count:], np.zeros(count)))
+        (values,), (rates,) = linearised(Ordered(), (count,), x[None, -count:])
         return _Steps(np.concatenate([x[:-count], values, values]), rates)
 
     def _fold(self, x: Array, order: int, with_hessian: bool) -> Point:
@@ -61,7 +67,7 @@ class Stepped(LinearLikelihood):
         _, value, slopes, hessian = self._inner._fold(steps.coefficients, order, with_hessian)
         if with_hessian:
             hessian, count = steps.pulled(steps.pulled(hessian).T), len(steps.rates)
-            hessian[-count:, -count:] += np.asarray(_jets(x[-count:], steps.joined(slopes))[2])
+            hessian[-count:, -count:] += np.asarray(_bends(x[-count:], steps.joined(slopes)))
         return Point(x, value, steps.pulled(slopes), hessian)
 
     def _along(self, x: Array, basis: Array) -> tuple[Array, Array]:
@@ -86,14 +92,9 @@ class Stepped(LinearLikelihood):
 
 
 @partial(jitted, optimised=False)
-def _jets(free: Any, slopes: Any) -> Any:
-    """Return the steps, their Jacobian, and the Hessian of their sum with weights `slopes`."""
-    natural = partial(Ordered().natural, cell=())
-    return (
-        natural(free),
-        jax.jacfwd(natural)(free),
-        jax.hessian(lambda u: slopes @ natural(u))(free),
-    )
+def _bends(free: Any, slopes: Any) -> Any:
+    """Return the Hessian of the steps' sum with weights `slopes`."""
+    return jax.hessian(lambda u: slopes @ Ordered().natural(u, ()))(free)
 
 
 class _Steps(NamedTuple):

@@ -33,10 +33,10 @@ class Lasso(NamedTuple):
         """Return the slope of each zero, as a share of what would move it, and 0 for the rest."""
         return abs(point.gradient) / np.where(self.free(point.x), np.inf, self.strength)
 
-    def steepness(self, point: Point) -> Array:
-        """Return how fast the whole objective can fall along each coordinate."""
-        held = self.strength * (point.x == self.centre)
-        return np.maximum(abs(point.gradient + self.tilt(point.x)) - held, 0.0)
+    def least_slope(self, x: Array, gradient: Array) -> Array:
+        """Return the least subgradient of the whole objective, given that of its smooth part."""
+        held = self.strength * (x == self.centre)
+        return gradient + self.tilt(x) - np.clip(gradient, -held, held)
 
     def holds_zeros(self, point: Point) -> bool:
         """Whether no zero is pulled away, by more than rounding can leave."""

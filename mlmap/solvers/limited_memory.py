@@ -107,8 +107,8 @@ def _orthant_direction(
     slope, step = np.zeros((2, len(point.x)))
     if not len(free):
         return slope, step
-    gradient, side = point.gradient[free], np.sign(point.x[free] - lasso.centre[free])
-    slope[free] = gradient + lasso.strength[free] * np.where(side, side, -np.sign(gradient))
+    x, part = point.x[free], lasso.among(free)
+    slope[free] = part.least_slope(x, point.gradient[free])
 
     def restricted(vector: Array) -> Array:
         step[free] = vector
@@ -116,7 +116,7 @@ def _orthant_direction(
 
     parts = [(pair.move[free], pair.change[free]) for pair in pairs]
     inner = _direction(slope[free], [_Pair(s, y, float(s @ y)) for s, y in parts], restricted)
-    step[free] = np.where((side == 0) & (inner * slope[free] > 0), 0.0, inner)
+    step[free] = np.where((x == part.centre) & (inner * slope[free] > 0), 0.0, inner)
     return slope, step
 
 

@@ -210,7 +210,8 @@ def _step(hessian: Array, lasso: Lasso, point: Point, unit: float) -> tuple[Arra
     if gain <= _ABSURD * plausible:
         return step, gain
     # Rows far on the wrong side have slope and no curvature. This bounds each coordinate's promise.
-    return under(hessian + np.diag(10 * lasso.steepness(point) ** 2 / plausible))
+    slope = lasso.least_slope(point.x, point.gradient)
+    return under(hessian + np.diag(10 * slope**2 / plausible))
 
 
 def _updated(hessian: Array, move: Array, change: Array) -> Array:
