@@ -7,18 +7,22 @@ import numpy as np
 
 
 def invert_cdf(cdf: Callable[[Any], Any], q: Any, low: Any, high: Any, whole: bool = False) -> Any:
-    """Return the least y between `low` and `high` with ``cdf(y) >= q``."""
+    """Return the least y between `low` and `high` with ``cdf(y) >= q``.
+
+    Each row has a distribution of its own. One that is done gets NaN, which costs `cdf` little.
+    """
     low, high, q = np.broadcast_arrays(low, high, q)
     return _bisected(cdf, q, low - 1, high) if whole else _interpolated(cdf, q, low, high)
 
 
 def _bisected(cdf: Callable[[Any], Any], q: Any, low: Any, high: Any) -> Any:
     for _ in range(64):
-        if not (high - low > 1).any():
+        if not (sought := high - low > 1).any():
             break
-        middle = np.floor((low + high) / 2)
+        middle = np.where(sought, np.floor((low + high) / 2), np.nan)
         enough = cdf(middle) >= q
-        low, high = np.where(enough, low, middle), np.where(enough & (middle > low), middle, high)
+        low = np.where(sought & ~enough, middle, low)
+        high = np.where(enough & (middle > low), middle, high)
     return high
 
 
@@ -26,8 +30,7 @@ def _interpolated(cdf: Callable[[Any], Any], q: Any, low: Any, high: Any) -> Any
     from scipy.optimize.elementwise import find_root
 
     def excess(y: Any, rows: Any) -> Any:
-        """Of the `rows` that are still sought. Each has a distribution of its own."""
-        trial = np.array(high, float)
+        trial = np.full(len(q), np.nan)
         trial[rows] = y
         return (cdf(trial) - q)[rows]
 

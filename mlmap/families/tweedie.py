@@ -97,15 +97,21 @@ class _Distribution:
         return self.variance
 
     def cdf(self, y: Any) -> Any:
+        rate, shape, power, amount = np.broadcast_arrays(
+            self.rate, self.shape, self.power, np.maximum(y, 0) / self.scale
+        )
         # The Poisson chances make a wider bell, and a stride would count any chance of none twice.
-        rate, span = self.rate, 17 * np.sqrt(self.rate) + 14
-        stride = np.where(rate > 40, _stride(rate, self.power, np), 1.0)
-        first, total = _first(rate, span, np), np.exp(-rate)
-        for k in range(int(np.max(span / stride, initial=1.0, where=np.isfinite(rate)))):
-            count = first + k * stride
-            chance = np.exp(count * np.log(rate) - special.gammaln(count + 1) - rate)
-            below = special.gammainc(count * self.shape, np.maximum(y, 0) / self.scale)
-            total = total + stride * chance * below
+        stride = np.where(rate > 40, _stride(rate, power, np), 1.0)
+        counts, total = _first(rate, 17 * np.sqrt(rate) + 14, np), np.exp(-rate)
+        rows = np.flatnonzero(amount != 0)
+        while len(rows):
+            count, mean = counts[rows], rate[rows]
+            chance = np.exp(count * np.log(mean) - special.gammaln(count + 1) - mean)
+            below = special.gammainc(count * shape[rows], amount[rows])
+            total[rows] += stride[rows] * chance * below
+            counts[rows] += stride[rows]
+            # Both factors fall from here on, the chance only once it is past its peak.
+            rows = rows[np.where(count < mean, 1.0, chance) * below > 1e-16 * total[rows]]
         return np.where(y < 0, 0.0, total)
 
     def ppf(self, q: Any) -> Any:
