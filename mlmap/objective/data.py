@@ -32,6 +32,11 @@ def is_frame(data: Any) -> bool:
     return bool(nw.dependencies.is_into_dataframe(data))
 
 
+def has_names(data: Any) -> bool:
+    """Whether `data` is a frame or a dict of columns. A sparse matrix of keys is neither."""
+    return is_frame(data) or (isinstance(data, Mapping) and not sparse.issparse(data))
+
+
 def columns_of(data: Any, argument: str = "data") -> Mapping[Any, Any]:
     """Return the columns of a frame or a mapping by name, each still in its own form."""
     if isinstance(data, Mapping):

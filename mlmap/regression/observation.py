@@ -136,6 +136,8 @@ class Observation:
         values = self.values(predictors, shared, columns)
         y, side = values["y"], values.get("side")
         result = self._density(values)(y)
+        if self.walls:  # beyond which a density may well be finite, as for a count of zero
+            result += jnp.where(jnp.isnan(self.barrier(predictors, shared, columns)), np.nan, 0.0)
         if self.is_plain:
             return result
         limits: dict[str, Any] = {key: values[key] for key in ("low", "high") if key in values}

@@ -11,6 +11,7 @@ from mlmap.errors import listing
 from mlmap.objective.data import (
     as_column,
     columns_of,
+    has_names,
     is_frame,
     is_numeric,
 )
@@ -94,11 +95,7 @@ class Subset(Source):
 
 def source_of(data: Any, by_name: bool, argument: str, n_rows: int | None = None) -> Source:
     """Return the columns of a frame, a dict or, for a model fitted to one, a matrix."""
-    named = (
-        is_frame(data)
-        or isinstance(data, Mapping)
-        or getattr(getattr(data, "dtype", None), "names", None)
-    )
+    named = has_names(data) or getattr(getattr(data, "dtype", None), "names", None)
     if n_rows is not None:  # the input of a mean function, which may be anything
         source = Source(data if named else {}, argument)
         source.length = n_rows

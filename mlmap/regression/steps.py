@@ -1,6 +1,6 @@
 """The steps of one regression: open the data, build the model, solve it and report."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ from mlmap.fitting import delivered, settled, solve
 from mlmap.inference.problem import Options, Problem
 from mlmap.inference.record import row_key
 from mlmap.inference.verdict import Outcome
-from mlmap.objective.data import is_frame
+from mlmap.objective.data import has_names, is_frame
 from mlmap.objective.team import Team
 from mlmap.objective.workers import serial_blas
 from mlmap.priors.terms import with_priors
@@ -45,7 +45,7 @@ def opened(
         return Reader(columns, expression(*parsed.response), recipe, keywords, formula), source, {}
     if data is None:
         raise TypeError("regress(X, y) needs y, the responses.")
-    by_name = is_frame(formula) or isinstance(formula, Mapping)
+    by_name = has_names(formula)
     source, y = source_of(formula, by_name, "X"), data
     if is_frame(y) and y.shape[1] == 1:
         y = next(iter(Source(y, "y").columns.values()))
