@@ -160,6 +160,24 @@ class Mixture(Model):
         """The verdict in full."""
         return str(self._fitted().get("message") or self.result.message)
 
+    @property
+    def aic(self) -> float:
+        """Akaike's criterion. It does not wait for the curvature, as `result` does."""
+        return 2 * self._counts()[0] - 2 * self.log_likelihood
+
+    @property
+    def bic(self) -> float:
+        """Schwarz's criterion, likewise."""
+        n_params, n_rows = self._counts()
+        return float(n_params * np.log(n_rows) - 2 * self.log_likelihood)
+
+    def _counts(self) -> tuple[int, Any]:
+        """Return the numbers of parameters and rows. Until a verdict, all count as identified."""
+        if self._unjudged is None:
+            return self.result.n_params, self.result.nobs
+        search, params = self._unjudged
+        return Layout.of(search.marked(params)).size, len(search.rows)
+
     def stderr(self, kind: str | None = None) -> Any:
         """Return standard errors, shaped like `params`. `kind` is as in `Fit.stderr`."""
         return self.result.stderr(kind)

@@ -105,3 +105,14 @@ def test_laplace_components_end_on_their_medians(random):
     groups = random.laplace([[0.0], [60.0]], size=(2, 51))
     model = Mixture("laplace", 2, starts=1, progress=False).fit(groups.ravel())
     assert_allclose(model.params["mean"], np.median(groups, 1), atol=1e-6)
+
+
+def test_criteria_are_the_same_before_the_curvature_and_after(monkeypatch):
+    monkeypatch.setattr("mlmap.models.mixture._EAGER", 0)
+    X = load_iris().data
+    model = Mixture("gaussian", 3, progress=False).fit(X)
+    peer = GaussianMixture(3, n_init=3, tol=1e-10, reg_covar=0, random_state=0).fit(X)
+    wanted = [peer.aic(X), peer.bic(X)]
+    assert_allclose([model.aic, model.bic], wanted, rtol=1e-8)
+    assert model._result is None
+    assert_allclose([model.result.aic, model.bic], wanted, rtol=1e-8)
