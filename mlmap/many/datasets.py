@@ -1,15 +1,16 @@
 """Many data sets, in any of the three forms that users give them, and their stacking."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import pandas as pd
 
 from mlmap import batching
+from mlmap.many import series
 from mlmap.objective.base import Array
 from mlmap.objective.data import (
     Dataset,
@@ -22,7 +23,9 @@ from mlmap.objective.data import (
 )
 from mlmap.objective.derivatives import Block
 from mlmap.objective.members import TracedMembers
-from mlmap.objective.program import Program
+from mlmap.objective.program import Program, Traced
+
+_FEW_LENGTHS = 3  # which compile as quickly as padding is tested
 
 
 @dataclass
@@ -40,6 +43,16 @@ class One:
     @cached_property
     def length(self) -> int:
         return max((len(array) for array in self.arrays if array.ndim), default=0)
+
+    @property
+    def by_row(self) -> list[bool]:
+        return [array.shape[:1] == (self.length,) for array in self.arrays]
+
+    def padded(self, size: int) -> One:
+        """Return the data set with rows added, up to `size` of them."""
+        pairs = zip(self.arrays, self.by_row)
+        arrays = [series.stacked_rows([a], size)[0] if by_row else a for a, by_row in pairs]
+        return replace(self, arrays=arrays)
 
 
 def split(data: Any, by: Any, weights: Any) -> tuple[pd.Index, list[One]]:
@@ -125,48 +138,71 @@ def stacked(
 
     `program` is the function traced on the longest, and `trace` traces it on another.
     """
+    for places, traced, size, lag in _shapes(sets, program, trace, start):
+        if traced is None or (sets[0].weights is not None and not program.n_values):
+            continue  # they need single fits
+        chosen = [sets[i] for i in places]
+        weights = np.zeros((len(chosen), series.count_of(traced)))
+        for row, one in zip(weights, chosen):
+            count = len(row) if size is None else one.length - lag
+            own = (
+                1.0 if one.weights is None else batching.quietly(check_weights, one.weights, count)
+            )
+            row[:count] = 0.0 if isinstance(own, Exception) else own  # its single fit will say why
+        arrays = [
+            _stack([one.arrays[k] for one in chosen], size if by_row else None) if read else None
+            for k, (read, by_row) in enumerate(zip(program.read, chosen[0].by_row))
+        ]
+        block, starts = Block(traced.constants, arrays, weights), np.tile(start, (len(chosen), 1))
+        members = TracedMembers(traced.graph, block, program.read, starts)
+        yield places, members, weights.sum(1) if program.n_values else np.nan
+
+
+class _Shape(NamedTuple):
+    """Data sets that share a trace, on which they have `lag` fewer terms than rows."""
+
+    places: Array
+    traced: Traced | None
+    size: int | None = None  # to which they are padded
+    lag: int = 0
+
+
+def _shapes(
+    sets: list[One], program: Program, trace: Callable[[One], Program | None], start: Array
+) -> Iterator[_Shape]:
     lengths = np.array([one.length for one in sets])
     if len(set(lengths)) > 1 and program.part(16) is not None:
-        for size, places in batching.buckets(lengths):
-            yield from _members([sets[i] for i in places], places, program, size, start)
+        yield from (_Shape(at, program.part(size), size) for size, at in batching.buckets(lengths))
         return
-    for length in np.unique(lengths):  # rows that depend on each other cannot be padded
+    left = np.ones(len(sets), bool)
+    for size, places in batching.buckets(lengths):
+        if len(set(lengths[places])) > _FEW_LENGTHS:
+            in_order = places[np.argsort(lengths[places], kind="stable")]
+            if shape := _as_series(sets, in_order, size, trace, start):
+                left[shape.places] = False
+                yield shape
+    for length in np.unique(lengths[left]):
         places = np.flatnonzero(lengths == length)
         own = program if length == lengths.max() else trace(sets[int(places[0])])
-        if own is not None:
-            yield from _members([sets[i] for i in places], places, own, None, start)
+        yield _Shape(places, own.whole if own else None)
 
 
-def _members(
-    sets: list[One], places: Array, program: Program, size: int | None, start: Array
-) -> Iterator[tuple[Array, TracedMembers, Any]]:
-    """Yield the data sets, padded to `size` rows or as they are, unless they need single fits."""
-    traced = program.whole if size is None else program.part(size)
-    if traced is None or (sets[0].weights is not None and not program.n_values):
-        return
-    weights = np.zeros((len(sets), size or program.n_values or 1))
-    for row, one in zip(weights, sets):
-        count = len(row) if size is None else one.length
-        given = 1.0 if one.weights is None else batching.quietly(check_weights, one.weights, count)
-        row[:count] = 0.0 if isinstance(given, Exception) else given  # its single fit will say why
-    arrays = [
-        _stack([one.arrays[k] for one in sets], size if by_row else None) if read else None
-        for k, (read, by_row) in enumerate(zip(program.read, program.by_row))
-    ]
-    block, starts = Block(traced.constants, arrays, weights), np.tile(start, (len(sets), 1))
-    yield (
-        places,
-        TracedMembers(traced.graph, block, program.read, starts),
-        weights.sum(1) if program.n_values else np.nan,
-    )
+def _as_series(
+    sets: list[One], places: Array, size: int, trace: Callable[[One], Program | None], start: Array
+) -> _Shape | None:
+    """Return data sets, given from short to long, padded to `size` rows if that changes no term."""
+    if (padded := series.terms_of(trace(sets[places[-1]].padded(size)))) is None:
+        return None
+    lag = size - series.count_of(padded)
+    places = places[[sets[i].length > lag for i in places]]
+    for one in (sets[i] for i in places[:: max(len(places) // 2, 1)][:2]):  # shortest and median
+        own = series.terms_of(trace(one))
+        if own is None or series.count_of(own) != one.length - lag:
+            return None
+        if not series.ignores_padding(own, one.arrays, padded, one.padded(size).arrays, start):
+            return None
+    return _Shape(places, padded, size, lag) if len(places) else None
 
 
 def _stack(arrays: list[Any], size: int | None) -> Array:
-    """Return the arrays as one, each filled up to `size` rows with its first."""
-    if size is None:
-        return np.array(arrays)
-    dtype = np.result_type(*{array.dtype for array in arrays})
-    stack = np.empty((len(arrays), size, *arrays[0].shape[1:]), dtype)
-    for padded, array in zip(stack, arrays):
-        padded[: len(array)], padded[len(array) :] = array, array[0]
-    return stack
+    return np.array(arrays) if size is None else series.stacked_rows(arrays, size)
