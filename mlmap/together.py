@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mlmap.inference.batch import Stack
+from mlmap.inference.modes import held_back
 from mlmap.inference.problem import Problem
 from mlmap.inference.record import length
 from mlmap.inference.runaway import is_shallow
@@ -61,7 +62,7 @@ class Together:
         with np.errstate(all="ignore"), serial_blas():
             x, value, root, clear = solve_many(members, problem.priors, placement, progress)
             clear &= members.indices_are_valid() & (dof > 0)
-            clear &= ~is_shallow(root, layout.constrained).any(1)
+            clear &= ~(is_shallow(root, layout.constrained).any(1) | held_back(problem, members, x))
             self.optima[places], self._roots[places], self.is_solved[places] = x, root, clear
             if least_squares:
                 root[:, :-1] *= np.sqrt(nobs / dof)[:, None, None]

@@ -7,6 +7,7 @@ import numpy as np
 
 from mlmap.inference.exact import likeliest_exact
 from mlmap.inference.kinked import by_proximal, by_rounding
+from mlmap.inference.modes import higher_maximum
 from mlmap.inference.problem import Options, Problem
 from mlmap.inference.runaway import is_held, short_of_rounding
 from mlmap.inference.verdict import Outcome, Verdict, judge
@@ -61,12 +62,12 @@ def search(problem: Problem, options: Options, progress: Progress) -> Outcome:
 
 
 def search_to_report(problem: Problem, options: Options, progress: Progress) -> Outcome:
-    """Return the same, at the further cost of finding which exact fit a prior prefers."""
-    best = search(problem, options, progress)
+    """Return the same, at the further cost of looking for a fit that the prior prefers."""
+    best, solve = search(problem, options, progress), partial(_first_search, progress=progress)
     if options.solver is not None:
         return best
     with np.errstate(all="ignore"), serial_blas():
-        return likeliest_exact(problem, best, partial(_first_search, progress=progress))
+        return likeliest_exact(problem, higher_maximum(problem, best, solve), solve)
 
 
 def nearby_optimum(problem: Problem, near: Outcome) -> Point | None:
