@@ -1,5 +1,8 @@
 """Sums that go by a design's structure equal those of its dense matrix."""
 
+import gc
+import weakref
+
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -151,3 +154,15 @@ def test_errors_with_many_fixed_effects_match_the_dense_formula(random, cluster)
         scores = scores * np.sqrt(len(scores) / (len(scores) - 1))
     robust = bread @ scores.T @ scores @ bread
     assert_allclose(fit.cov("HC0", cluster=cluster).iloc[:-1, :-1], robust, atol=1e-8)
+
+
+def test_a_fit_lets_go_of_its_rows_without_the_collector(random):
+    X = random.normal(size=(20_000, 60))
+    rows = weakref.ref(X)
+    gc.disable()
+    try:
+        mlmap.regress(X, random.normal(size=len(X)))
+        del X
+        assert rows() is None
+    finally:
+        gc.enable()

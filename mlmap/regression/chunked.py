@@ -83,10 +83,9 @@ def chunked_model(open_chunk: Opener, data: Any, options: Options, team: Team) -
         likelihoods(parts), lambda _: sample, model.layout.size, (counts[0], counts[1]), team
     )
     model.problem = replace(model.problem, likelihood=pooled)
-    model.rows = described(
+    model.chunks = described(
         parts, kept[0].likelihood if kept else sample, team, passes, survey.dropped.reported()
     )
-    model.is_whole = False
     return model
 
 

@@ -16,6 +16,7 @@ from mlmap.errors import listing
 from mlmap.families.continuous import gaussian
 from mlmap.families.links import LINKS
 from mlmap.inference.problem import Options, Problem
+from mlmap.inference.solved import Rows
 from mlmap.objective import devices
 from mlmap.objective.base import Array, Likelihood, total
 from mlmap.objective.chain import Predictor
@@ -48,14 +49,14 @@ class Model:
     """A family whose parameters are linear predictors, shared values, or known."""
 
     mean_function: Any = None  # a user's, in place of the first linear predictor
-    is_whole = True  # whether `sample` is all the rows, rather than examples of them
+    chunks: Rows | None = None  # all the rows, if `sample` is only examples of them
 
     def __init__(
         self, sample: Sample, keywords: Keywords, options: Options, reusable: bool = False
     ) -> None:
         self.keywords, self.options, self.reusable = keywords, options, reusable
         self.spec, self.observation = sample.spec, sample.spec.observation
-        notes = sample.table.dropped.notes()
+        self._notes = sample.table.dropped.notes()
         self._read(sample)
         self._checksums = self._summed()
         self.labels = {name: self._labels(name) for name in self.built}
@@ -69,7 +70,11 @@ class Model:
         self._check_fixed()
         self.layout = self._layout()
         self.problem = self._problem()
-        self.rows = described(lambda: [self], self.likelihood, Team(), None, notes)
+
+    @property
+    def rows(self) -> Rows:
+        """All the rows. As an attribute they would keep the model alive, through a cycle."""
+        return self.chunks or described(lambda: [self], self.likelihood, Team(), None, self._notes)
 
     def _read(self, sample: Sample) -> None:
         self.sample = sample

@@ -31,7 +31,7 @@ class SolvedRegression(Solved):
     @cached_property
     def fitted(self) -> Fitted:
         """The model on its training rows."""
-        if not self.model.is_whole:
+        if self.model.chunks:
             raise ValueError(
                 "The training rows are in a stream or on a cluster. Pass some as new_data."
             )
@@ -113,7 +113,7 @@ class SolvedRegression(Solved):
 
         A kinked likelihood is chosen to ignore outliers, but its optimum is then lost.
         """
-        if not ((self.problem.kinked or self.outcome.kinked) and self.model.is_whole):
+        if self.model.chunks or not (self.problem.kinked or self.outcome.kinked):
             return
         y = self.model.sample.columns["y"]
         gaps = abs(y - np.median(y))

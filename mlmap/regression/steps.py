@@ -102,7 +102,7 @@ def result_of(
             *notes,
             f"χ² = {chi2:.6g} on {(nobs or 0) - solved.n_coefficients:g} degrees of freedom.",
         ]
-    if model.is_whole:
+    if not model.chunks:
         key = row_key([sample.columns["y"]], sample.table.kept, sample.weights)
         if "side" in sample.columns:
             notes = [*notes, f"{np.count_nonzero(sample.columns['side']):,} rows are censored."]
