@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mlmap.errors import FitWarning, warn
+from mlmap.errors import FitWarning, listing, warn
 from mlmap.inference.batch import Batch, invalid
 from mlmap.inference.problem import Options, Problem
 from mlmap.inference.result import Fit
@@ -103,6 +103,9 @@ def completed[B: Batch](batch: B, single: Callable[[int], Fit], progress: Progre
         progress.step()
     if len(errors) == len(batch):  # then the fault lies in the call, not in a member
         raise errors[0]
+    if stack.unlisted:
+        names = listing(sorted(stack.unlisted))
+        batch._notes.append(f"The table lacks {names}, which only some members' own fits have.")
     if batch._notes or not batch.converged.all():
         warn(" ".join(batch._notes + [batch.message] * (not batch.converged.all())))
     return batch

@@ -32,6 +32,10 @@ class FitError(RuntimeError):
         self.fit = fit
 
 
+class Undefined(ValueError):
+    """A kind of standard error does not exist for these rows, though it is asked for rightly."""
+
+
 class FitWarning(UserWarning):
     """A fit returned, but part of it needs care.
 

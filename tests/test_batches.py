@@ -16,6 +16,7 @@ from scipy import sparse
 import mlmap
 from mlmap import FitWarning, positive
 from mlmap.objective import members
+from mlmap.regression import responses
 from mlmap.solvers.progress import Progress
 
 INIT = {"w": np.zeros(2), "k": positive(1.0)}
@@ -350,3 +351,42 @@ def test_a_gap_may_take_a_level_from_a_response(random, keywords, lacking):
     coef = mlmap.regress(X, Y, "poisson", **keywords).coef
     assert_allclose(coef.loc[2].dropna(), alone.coef)
     assert coef.notna().any().all()
+
+
+@pytest.mark.parametrize("family", ["ordinal", "multinomial"])
+def test_responses_with_other_levels_lose_no_parameter(family, random):
+    x = random.normal(size=120)
+    Y = pd.DataFrame({"few": np.arange(120) % 2 * 4, "many": np.arange(120) % 3})
+    batch = mlmap.regress(x, Y, family)
+    for name in Y:
+        single = mlmap.regress(x, Y[name], family).table()
+        assert_allclose(batch.table().loc[name].dropna(), single, rtol=1e-9, atol=1e-12)
+
+
+def test_parameters_that_only_some_members_have_are_named(random):
+    Y = pd.DataFrame({k: pd.Categorical(list("ab") * 10, list(k)) for k in ("ab", "ba")})
+    with pytest.warns(FitWarning, match=r"table lacks a\|Intercept, a\|x0"):
+        mlmap.regress(random.normal(size=20), Y, "multinomial")
+
+
+@pytest.mark.parametrize(
+    "keywords", [{"kind": "HC1"}, {"kind": "HC3"}, {"cluster": np.r_[0, 0, np.arange(60)]}]
+)
+def test_a_member_with_no_robust_errors_spoils_no_other(keywords, random):
+    x, y = random.normal(size=62), 1 + random.poisson(5, 62)
+    batch = mlmap.regress(x, y, "poisson", by=np.arange(62) > 1)
+    with pytest.warns(FitWarning, match="Groups False have no such errors"):
+        errors = batch.stderr(**keywords)["coef"]
+    own = {key: value[2:] if key == "cluster" else value for key, value in keywords.items()}
+    assert np.isnan(errors[0]).all()
+    assert_allclose(errors[1], mlmap.regress(x[2:], y[2:], "poisson").stderr(**own)["coef"])
+
+
+def test_responses_keep_few_fits_and_make_the_others_again(monkeypatch, random):
+    monkeypatch.setattr(responses, "_KEPT_CELLS", 100)
+    x, Y = np.arange(20) % 2, 1.0 + random.poisson(3, (20, 5))
+    Y[1::2, 0], Y[0, 1] = 0, -1
+    with pytest.warns(FitWarning, match="The first says: Boundary"):
+        batch = mlmap.regress(x, Y, "poisson")
+    assert [fit.status for fit in batch] == ["boundary", "invalid", *["converged"] * 3]
+    assert len(batch._stack.fits) == 2 and batch.flagged[0] == batch[0].flagged == ["x0"]

@@ -11,7 +11,9 @@ from scipy import sparse, stats
 
 import mlmap
 from mlmap import FitWarning
+from mlmap.fitting import solve
 from mlmap.objective.condensed import Condensed
+from mlmap.regression import responses
 
 N = 12_000
 
@@ -180,3 +182,25 @@ def test_rounding_in_condensed_rows_is_not_taken_for_a_change(random):
     fit = mlmap.regress(X, 70 * X @ random.normal(size=200) + noise)
     expected = sm.OLS(noise, sm.add_constant(X)).fit().HC1_se
     assert_allclose(fit.stderr("HC1")["coef"], expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "n_searches"),
+    [
+        ({}, 1),
+        ({"prior": mlmap.priors.Normal(scale=0.1), "fixed": {"sigma": 2.0}}, 1),
+        ({"prior": mlmap.priors.Normal(scale=3.0)}, 4),
+    ],
+)
+def test_wide_responses_share_a_root_only_if_it_is_their_own(
+    keywords, n_searches, random, monkeypatch
+):
+    X, Y = random.normal(size=(200, 80)), random.normal(size=(200, 4)) * [1, 1e-3, 0.5, 2]
+    searches = []
+    monkeypatch.setattr(responses, "solve", lambda *args: searches.append(1) or solve(*args))
+    batch = mlmap.regress(X, Y, **keywords)
+    assert len(searches) == n_searches
+    for k, y in enumerate(Y.T):
+        single = mlmap.regress(X, y, **keywords)
+        assert_allclose(batch.table().loc[k], single.table(), rtol=1e-6, atol=1e-10)
+        assert_allclose(batch.log_posterior[k], single.log_posterior, rtol=1e-10)

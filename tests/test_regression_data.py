@@ -276,6 +276,7 @@ def test_structured_designs_equal_dense_ones(random):
         pd.DataFrame(matrix),
         pl.DataFrame(matrix),
         sparse.coo_matrix(matrix),
+        sparse.dok_array(matrix),
     ):
         found = mlmap.regress(X, data.y, "negative_binomial", fixed={"theta": 5}).table("HC1")
         assert_allclose(

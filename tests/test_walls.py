@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from jax.scipy.stats import poisson
 from numpy.testing import assert_allclose
 from scipy.optimize import nnls
 from scipy.special import expit
@@ -59,3 +60,11 @@ def test_a_shape_that_runs_away_beside_a_wall_has_the_poissons_limit(random):
         )
     assert wide.status == "boundary" and "theta" in wide.flagged
     assert_allclose(wide.log_likelihood, plain.log_likelihood, atol=1e-5)
+
+
+def test_a_density_that_is_finite_beyond_a_wall_stays_inside():
+    family = mlmap.Family(lambda y, mu: poisson.logpmf(y, mu), {"mu": "log"}, support="count")
+    x, y = np.arange(6.0), [0, 0, 1, 3, 4, 7]
+    with pytest.warns(FitWarning, match="end of its range"):
+        fit = mlmap.regress(x, y, family, link="identity")
+    assert_allclose(fit.coef, [0, sum(y) / sum(x)], atol=1e-6)

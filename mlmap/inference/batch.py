@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mlmap.errors import listing
+from mlmap.errors import Undefined, listing, warn
 from mlmap.inference import summary, wald
 from mlmap.inference.record import Errors, Record
 from mlmap.inference.result import Fit
@@ -19,10 +19,14 @@ from mlmap.objective.parameters import Layout
 
 @dataclass
 class Stack:
-    """The figures of all members, each with a first axis of members, and NaN until filled in."""
+    """The figures of all members, each with a first axis of members, and NaN until filled in.
+
+    It keeps as many of their own fits as it has `room` for. The others can be made again.
+    """
 
     layout: Layout
     count: int
+    room: float = np.inf
 
     def __post_init__(self) -> None:
         self.values, self.stderr = np.full((2, self.count, len(self.layout.names)), np.nan)
@@ -30,12 +34,15 @@ class Stack:
         self.log_likelihood, self.log_posterior, self.nobs, self.n_params, self.dof = scalars
         self.status = np.full(self.count, "", "U13")
         self.fits: dict[int, Fit] = {}
+        self.troubles: dict[int, Record] = {}
+        self.unlisted: set[str] = set()  # names that some member has, and the layout lacks
         self.waiting: list[int] = []  # members so large that their errors wait to be asked for
 
     def aligned(self, fit: Fit, values: Array) -> Array:
         """Return a member's values under the common names. It may lack some, such as a level's."""
         if fit._record.names == self.layout.names:
             return values
+        self.unlisted |= set(fit._record.names).difference(self.layout.names)
         return pd.Series(values, fit._record.names).reindex(self.layout.names).to_numpy()
 
     def enter(self, member: int, fit: Fit, keep: bool = True) -> None:
@@ -45,12 +52,20 @@ class Stack:
         self.log_likelihood[member] = record.log_likelihood
         self.log_posterior[member] = record.log_posterior
         self.nobs[member], self.n_params[member] = record.nobs or np.nan, record.n_params
+        if not fit.converged:
+            self.troubles[member] = record
         if keep:
-            self.fits[member] = fit
+            self.keep(member, fit)
         if keep and record.errors is None:
             self.waiting.append(member)
         else:
             self.stderr[member], self.dof[member] = self.errors_of(fit)
+
+    def keep(self, member: int, fit: Fit) -> None:
+        """Keep a member's fit, in place of the oldest if there is no room."""
+        self.fits[member] = fit
+        if len(self.fits) > self.room:
+            del self.fits[next(iter(self.fits))]
 
     def errors_of(self, fit: Fit, kind: str | None = None, cluster: Any = None) -> Any:
         """Return a member's standard errors, and their degrees of freedom."""
@@ -143,8 +158,9 @@ class Batch:
     @property
     def n_params(self) -> Array:
         """The numbers of free, identified values."""
-        counts, waiting = self._stack.n_params.copy(), self._stack.waiting
-        counts[waiting] = [self[i].n_params for i in waiting]
+        counts = self._stack.n_params.copy()
+        unsure = [i for i in self._stack.waiting if i in self._stack.troubles]
+        counts[unsure] = [self[i].n_params for i in unsure]
         return counts
 
     @property
@@ -160,9 +176,8 @@ class Batch:
     @property
     def flagged(self) -> list[list[str]]:
         """Each member's parameters at fault."""
-        return [
-            self._stack.fits[i].flagged if i in self._stack.fits else [] for i in range(len(self))
-        ]
+        troubles = self._stack.troubles
+        return [[*troubles[i].flagged] if i in troubles else [] for i in range(len(self))]
 
     @property
     def aic(self) -> Array:
@@ -178,10 +193,12 @@ class Batch:
         return self._stack.count
 
     def __getitem__(self, place: int) -> Any:
-        place, fits = range(len(self))[place], self._stack.fits
-        if place not in fits:
-            fits[place] = self._member(place)
-        return fits[place]
+        place, stack = range(len(self))[place], self._stack
+        if stack.status[place] == "invalid":
+            return Fit(stack.troubles[place], None)
+        if place not in stack.fits:
+            stack.keep(place, self._member(place))
+        return stack.fits[place]
 
     def __iter__(self) -> Iterator[Any]:
         return (self[i] for i in range(len(self)))
@@ -200,8 +217,18 @@ class Batch:
         elif kind in ("HC0", "HC1") and cluster is None and self._robust:
             served, stderr[served] = self._robust(kind)
             left = np.setdiff1d(left, served)
+        faults: dict[int, ValueError] = {}
         for i in left.tolist():
-            stderr[i], dof[i] = stack.errors_of(self[i], kind, cluster)
+            fit = self[i]
+            try:
+                stderr[i], dof[i] = stack.errors_of(fit, kind, cluster)
+            except Undefined as error:
+                stderr[i], faults[i] = np.nan, error
+        if faults:
+            warn(
+                f"Groups {listing(self.groups[list(faults)], 5)} have no such errors, and get NaN. "
+                f"For the first: {next(iter(faults.values()))}"
+            )
         return stderr, dof
 
     def stderr(self, kind: str | None = None, *, cluster: Any = None) -> Any:
@@ -239,7 +266,7 @@ class Batch:
         return (
             f"{len(troubled):,} of {len(self):,} fits need care ({counts}): groups "
             f"{listing(self.groups[troubled], 5)}. See .status, and each fit's .message. "
-            f"The first says: {self[int(troubled[0])].message}"
+            f"The first says: {self._stack.troubles[int(troubled[0])].message}"
         )
 
     def summary(self) -> Summary:

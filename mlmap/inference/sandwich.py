@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mlmap.errors import warn
+from mlmap.errors import Undefined, warn
 from mlmap.inference.archive import gathered
 from mlmap.objective.base import Array, Likelihood, summed_by
 from mlmap.objective.members import Members
@@ -73,6 +73,6 @@ def cluster_codes(ids: Any, weights: Array | None) -> tuple[Array, Array]:
 def check_clusters(count: int) -> None:
     """Raise or warn if there are too few clusters."""
     if count < 2:
-        raise ValueError("cluster has only one value. Clustered errors need at least two clusters.")
+        raise Undefined("cluster has only one value. Clustered errors need at least two clusters.")
     if count < FEW_CLUSTERS:
         warn(f"There are only {count} clusters. Errors from so few are often much too small.")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlmap.errors import choose
+from mlmap.errors import Undefined, choose
 from mlmap.inference import geometry, messages, wald, wide
 from mlmap.inference.problem import Problem
 from mlmap.inference.record import Errors, Record, inestimable, length
@@ -242,7 +242,7 @@ class Solved:
             raise ValueError(f'cluster= goes with kind="HC0" or "HC1", not with {kind!r}.')
         n, k, dof = likelihood.total_weight or 0.0, self.n_coefficients, self.dof
         if kind == "HC1" and n <= k:
-            raise ValueError(f"HC1 needs more rows than coefficients, but there are {n:g} and {k}.")
+            raise Undefined(f"HC1 needs more rows than coefficients, but there are {n:g} and {k}.")
         bread = self.information(None)[0]
         if cluster is not None:
             parts, team = self.rows.parts(), self.rows.team
@@ -335,7 +335,7 @@ class Solved:
 
 def _inflation(leverages: Array, kind: str | None) -> Array:
     if (leverages > 1 - 1e-9).any():
-        raise ValueError(
+        raise Undefined(
             f"{kind} is undefined: row {leverages.argmax()} has leverage 1, so it alone determines "
             'a coefficient. Use kind="HC1", or merge its level with another.'
         )

@@ -63,7 +63,7 @@ def regress_many(
         else Groups(formula, data, by, keywords, intercept)
     )
     model = members.model(replace(quiet, device="cpu"))
-    stack = Stack(model.layout, len(members.labels))
+    stack = Stack(model.layout, len(members.labels), members.room)
     together = Together(stack, lambda: members.stacked(model), model.n_shared)
 
     def single(i: int) -> RegressionFit:

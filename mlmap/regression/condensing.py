@@ -24,9 +24,12 @@ _POWERS = {"var_weights": 1.0, fixed_key("sigma"): -2.0}  # of each column in a 
 
 
 def can_condense(
-    sample: Sample, built: Mapping[str, Built], keywords: Keywords, options: Options
+    sample: Sample, built: Mapping[str, Built], keywords: Keywords, options: Options, count: int = 1
 ) -> bool:
-    """Whether rows far outnumber columns, and matter only through their squared residuals."""
+    """Whether rows far outnumber columns, and matter only through their squared residuals.
+
+    A larger `count` of responses share the work, and so need fewer rows to gain by it.
+    """
     observation, design = sample.spec.observation, built[sample.spec.family.first].design
     squares = observation.family is gaussian and observation.link == "identity"
     alike = _POWERS.keys() >= set(list(sample.columns)[1:]) and len(built) == 1
@@ -36,7 +39,7 @@ def can_condense(
     reads_all = keywords.prior is None or isinstance(keywords.prior, Normal)
     widest = min(2 * design.dense_width, _WIDEST) if reads_all else 0
     held = sum(key in built[observation.family.first].names for key in keywords.fixed)
-    return held < design.width <= min(max(WIDE, widest), design.n_rows // 4)
+    return held < design.width <= min(max(WIDE, widest), design.n_rows * count // (count + 3))
 
 
 def condensed(rows: LinearLikelihood, sample: Sample, level: Array | None) -> Condensed:

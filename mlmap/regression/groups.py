@@ -24,12 +24,15 @@ _CHEAP_PADDING = 20_000  # rows, which cost less than another search
 class Groups:
     """Members that are groups of rows."""
 
+    room = np.inf  # for their fits, which together hold each row once
+
     def __init__(
         self, formula: Any, data: Any, by: Any, keywords: Keywords, intercept: bool
     ) -> None:
         spare = by if isinstance(by, list | tuple) and len(by) <= 8 else [by]
         self.reader, source, more = opened(formula, data, keywords, intercept, spare)
         whole = Table(source, self.reader.variables, more | self.reader.extras)
+        source.length = whole.n_rows
         keys = batching.keys_of(by, source.__getitem__)
         require_same_index(keys, whole.index)
         self.labels, self.rows = batching.grouped(keys, whole.n_rows)

@@ -12,11 +12,13 @@ from mlmap.families.supports import SUPPORTS
 from mlmap.fitting import solve
 from mlmap.inference.problem import Options, Problem
 from mlmap.inference.result import Fit
+from mlmap.inference.twins import twin_optimum, unit_root
 from mlmap.objective.base import Array
 from mlmap.objective.data import as_column, is_frame, is_numeric, require_same_index
 from mlmap.objective.linear import LinearLikelihood
 from mlmap.objective.linear_members import LinearMembers
 from mlmap.regression import starts
+from mlmap.regression.basis import COMPACT
 from mlmap.regression.condensing import can_condense, condensed
 from mlmap.regression.model import Model
 from mlmap.regression.solved import SolvedRegression
@@ -24,6 +26,8 @@ from mlmap.regression.sources import Source, Subset
 from mlmap.regression.specification import Keywords
 from mlmap.regression.steps import opened
 from mlmap.regression.table import Dropped, Table
+
+_KEPT_CELLS = 2**24
 
 
 class Responses:
@@ -51,6 +55,9 @@ class Responses:
             source, slice(None), {name: column.copy() for name, column in whole.columns.items()}
         )
         self.extras = {key: column.copy() for key, column in whole.extras.items() if column.ndim}
+        # Each member's own fit holds a copy of X, if that is small or loses rows.
+        copies = whole.cells <= 2 * COMPACT or self.gaps.any()
+        self.room = max(_KEPT_CELLS // whole.cells, 1) if copies else np.inf
 
     def table(self, i: int) -> Table:
         return self._table(self.responses[i])
@@ -87,7 +94,17 @@ class Responses:
             self.dropped = dropped.plus(
                 Dropped(more, (len(self.gaps) - 1) * dropped.of, {"y": more})
             )
+        if model.spec.family.support == "category":
+            levels = self._all_levels(ordered=self.reader.keywords.family == "ordinal")
+            if len(model.spec.levels or ()) < len(levels):
+                wider = batching.quietly(build, levels[np.arange(len(y)) % len(levels)])
+                return wider if isinstance(wider, Model) else model
         return model
+
+    def _all_levels(self, ordered: bool) -> Any:
+        """Return levels that name every response's parameters. Cutpoints go only by number."""
+        each = [pd.Series(y).dropna().drop_duplicates() for y in self.responses]
+        return as_column(max(each, key=len) if ordered else pd.concat(each).drop_duplicates())
 
     def _usable(self, model: Model, gappy: bool = False) -> tuple[Array, Array]:
         """Return the complete or the `gappy` members that the model serves, and their responses."""
@@ -132,14 +149,18 @@ class Responses:
             return
         places, members = found
         rows, responses = members.rows, cast(Array, members.Y)
+        shared: Array | None = None
         for place, y, start in zip(places, responses, members.start):
             columns = [y, *rows.columns[1:]]
             own = LinearLikelihood(rows.density, rows.predictors, columns, rows.weights)
             member = replace(problem, likelihood=own, start=start)
-            ended = batching.quietly(solve, member, model.options)
-            if not isinstance(ended, Exception) and ended[0].verdict.status == "converged":
-                done = SolvedRegression(member, ended[0], model)
-                yield place, Fit(done.record(member.likelihood.total_weight, []), done)
+            if shared is None or (outcome := twin_optimum(member, shared)) is None:
+                ended = batching.quietly(solve, member, model.options)
+                if isinstance(ended, Exception) or ended[0].verdict.status != "converged":
+                    continue
+                outcome, shared = ended[0], unit_root(member, ended[0])
+            done = SolvedRegression(member, outcome, model)
+            yield place, Fit(done.record(member.likelihood.total_weight, []), done)
 
 
 def _as_they_are(model: Model, Y: Array) -> LinearMembers:
@@ -155,7 +176,7 @@ def _shortened(model: Model, places: Array, Y: Array) -> tuple[Array, LinearMemb
     """Return the responses on condensed rows, if there are such, less any exact fit."""
     whole = (
         condensed(model.likelihood, model.sample, None)
-        if len(Y) and can_condense(model.sample, model.built, model.keywords, model.options)
+        if len(Y) and can_condense(model.sample, model.built, model.keywords, model.options, len(Y))
         else None
     )
     if whole is None or (found := whole.responses(Y)) is None:

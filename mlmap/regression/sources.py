@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from scipy import sparse
 
@@ -14,6 +15,7 @@ from mlmap.objective.data import (
     has_names,
     is_frame,
     is_numeric,
+    require_same_index,
 )
 from mlmap.objective.devices import is_resident
 
@@ -78,6 +80,10 @@ class Source:
     def __contains__(self, name: str) -> bool:
         return name in self.names
 
+    def column(self, given: Any, argument: str) -> Any:
+        """Return a column that is `given` by its name, or as its values."""
+        return self[given] if isinstance(given, str) else given
+
 
 class Subset(Source):
     """Some rows of a source. `cache` holds columns of the whole that are already arrays."""
@@ -91,6 +97,12 @@ class Subset(Source):
         if name not in self.cache:
             self.cache[name] = as_column(self.whole[name])
         return self.cache[name][self.rows]
+
+    def column(self, given: Any, argument: str) -> Any:
+        if isinstance(given, str) or np.shape(given) != (self.whole.length,):
+            return super().column(given, argument)
+        require_same_index({argument: given}, self.whole.index)
+        return as_column(given)[self.rows]
 
 
 def source_of(data: Any, by_name: bool, argument: str, n_rows: int | None = None) -> Source:

@@ -115,7 +115,7 @@ class Table:
 
     def column(self, given: Any, argument: str) -> Any:
         """Return one more column for the rows kept, from its name or from an array."""
-        given = self.source[given] if isinstance(given, str) else given
+        given = self.source.column(given, argument)
         values = as_column(given)
         if values.shape not in ((self.n_given,), (self.n_rows,)):
             raise ValueError(
