@@ -352,3 +352,11 @@ def test_a_prior_that_leaves_many_exact_fits_does_not_hide_them(random):
     with pytest.warns(mlmap.FitWarning, match="fits every row exactly.*only combinations"):
         fit = mlmap.regress(X, y, prior={"x0": Normal(scale=1.0)})
     assert np.isnan(fit.stderr()["coef"][2:]).all()
+
+
+def test_a_spike_under_heavy_tails_blames_only_the_scale(random):
+    X, y = random.normal(size=(25, 60)), random.normal(size=25)
+    fit = mlmap.regress(
+        X, y, "student_t", prior=Normal(scale=1.0), fixed={"df": 4}, on_failure="return"
+    )
+    assert fit.status == "unbounded" and fit.flagged == ["sigma"]

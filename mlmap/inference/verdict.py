@@ -256,6 +256,12 @@ class _Case:
         if max(abs(point.x).max(), -point.value) > DIVERGED:
             return Verdict("spike", axes=np.flatnonzero(abs(point.x) > 1e-3 * abs(point.x).max()))
         axes = geometry.spike_coordinates(self.objective, point, self.origin, self.unit)
+        # Under heavy tails a coefficient that is only pinned by a spike seems to carry it too.
+        if (
+            self.problem.nearly_convex
+            and (own := self.problem.layout.constrained[self.free[axes]]).any()
+        ):
+            axes = axes[own]
         onward = point.x.copy()
         onward[axes] += 0.05 * (point.x - self.origin)[axes]
         blocked = np.inf > self.objective.slope(onward).value > point.value + self.unit
