@@ -363,6 +363,12 @@ def test_responses_with_other_levels_lose_no_parameter(family, random):
         assert_allclose(batch.table().loc[name].dropna(), single, rtol=1e-9, atol=1e-12)
 
 
+def test_two_levels_need_not_be_zero_and_one(random):
+    y = np.arange(40) % 2
+    batch = mlmap.regress(random.normal(size=40), np.c_[y, y, y + 1, y * 5], "ordinal")
+    assert_allclose(batch.coef, batch.coef.iloc[[0] * 4], rtol=1e-6)
+
+
 def test_parameters_that_only_some_members_have_are_named(random):
     Y = pd.DataFrame({k: pd.Categorical(list("ab") * 10, list(k)) for k in ("ab", "ba")})
     with pytest.warns(FitWarning, match=r"table lacks a\|Intercept, a\|x0"):

@@ -8,11 +8,13 @@ import statsmodels.api as sm
 from glum import GeneralizedLinearRegressor
 from jax.scipy.stats import norm
 from scipy.optimize import curve_fit
+from scipy.signal import lfilter
 from scipy.special import expit
 from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 from statsmodels.discrete.truncated_model import TruncatedLFPoisson
 from statsmodels.miscmodels.ordinal_model import OrderedModel
+from statsmodels.tsa.ar_model import AutoReg
 
 import mlmap
 from benchmarks.data import columns, cross_entropy, events
@@ -52,6 +54,23 @@ def doses(random, count=2000):
     Y = curve(x, *truth.T[..., None]) + 3 * random.normal(size=(count, len(x)))
     start = np.array([0.0, 100, 1, 1])
     return curves("dose-response curves with a dose of zero", curve, start, x, Y)
+
+
+def series(random, count=1000):
+    walks = [
+        lfilter([1], [1, -0.6], random.normal(size=n)) for n in random.integers(60, 250, count)
+    ]
+
+    def log_likelihood(p, y):
+        return norm.logpdf(y[1:], p[0][0] + p[0][1] * y[:-1], p[1])
+
+    init = (np.zeros(2), mlmap.positive(1.0))
+    return Job(
+        f"{count:,} autoregressions of 60 to 250 steps, by fit_many",
+        lambda: mlmap.fit_many(log_likelihood, init, walks, progress=False).params[0],
+        {"statsmodels loop": lambda: [AutoReg(y, 1).fit().params for y in walks]},
+        lambda found: sum(((y[1:] - a - b * y[:-1]) ** 2).sum() for y, (a, b) in zip(walks, found)),
+    )
 
 
 def truncated(random, n=200_000):
@@ -218,7 +237,7 @@ def interpolating(random, n=1000, p=3000):
 
 
 def jobs():
-    many = (decays, doses, lacking_levels, gaps, fixed_effects)
+    many = (decays, doses, series, lacking_levels, gaps, fixed_effects)
     others = (truncated, ratings, quantile, text_columns, interpolating, long_firth, firth)
     for job in (*many, *others):
         yield job(np.random.default_rng(6))

@@ -213,7 +213,7 @@ def jobs():
     yield least_squares("linear, collinear", 300_000, 30, collinear=True)
     yield weighted_least_squares()
     yield least_squares("ridge", 600, 4000, ridge=50.0)
-    yield from (responses(400, 6, 1500), responses(80_000, 15, 12))
+    yield from (responses(400, 6, 1500), responses(80_000, 15, 12), responses(2000, 500, 100))
     yield from (spectra(15_000, 800, 2), spectra(8000, 400, 8))
     yield from with_factors()
     yield from rare_and_curved()

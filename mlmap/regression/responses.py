@@ -109,7 +109,8 @@ class Responses:
     def _usable(self, model: Model, gappy: bool = False) -> tuple[Array, Array]:
         """Return the complete or the `gappy` members that the model serves, and their responses."""
         sample, keywords = model.sample, self.reader.keywords
-        table, support = sample.table, SUPPORTS[model.spec.family.support or "real"]
+        table = sample.table
+        support = SUPPORTS["binary" if model.spec.levels else model.spec.family.support or "real"]
         serves = (
             set(model.observation.columns[1:]) <= {"var_weights", "trials"}
             and model.spec.levels in (None, [0, 1], [False, True])
