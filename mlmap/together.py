@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mlmap.inference.batch import Stack
-from mlmap.inference.modes import held_back
+from mlmap.inference.modes import highest_of_many
 from mlmap.inference.problem import Problem
 from mlmap.inference.record import length
 from mlmap.inference.runaway import is_shallow
@@ -16,7 +16,7 @@ from mlmap.objective.base import Array
 from mlmap.objective.devices import Placement
 from mlmap.objective.members import Members
 from mlmap.objective.workers import serial_blas
-from mlmap.solvers.batched import solve_many
+from mlmap.solvers.batched import Optima, solve_many
 from mlmap.solvers.progress import Progress
 
 
@@ -59,10 +59,15 @@ class Together:
         layout, lacking = self.stack.layout, np.isnan(members.start)
         counts = (~lacking).sum(1)
         dof = nobs - (counts - 1) if least_squares else np.inf
+        bars = iter([progress])  # which counts each member once
+
+        def search(members: Members, priors: Any) -> Optima:
+            return solve_many(members, priors, placement, next(bars, Progress(False)))
+
         with np.errstate(all="ignore"), serial_blas():
-            x, value, root, clear = solve_many(members, problem.priors, placement, progress)
+            x, value, root, clear = highest_of_many(problem, members, search)
             clear &= members.indices_are_valid() & (dof > 0)
-            clear &= ~(is_shallow(root, layout.constrained).any(1) | held_back(problem, members, x))
+            clear &= ~is_shallow(root, layout.constrained).any(1)
             self.optima[places], self._roots[places], self.is_solved[places] = x, root, clear
             if least_squares:
                 root[:, :-1] *= np.sqrt(nobs / dof)[:, None, None]

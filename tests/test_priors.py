@@ -360,3 +360,14 @@ def test_a_spike_under_heavy_tails_blames_only_the_scale(random):
         X, y, "student_t", prior=Normal(scale=1.0), fixed={"df": 4}, on_failure="return"
     )
     assert fit.status == "unbounded" and fit.flagged == ["sigma"]
+
+
+def test_a_path_on_counts_scores_as_it_does_on_their_rows(random):
+    level = random.integers(10, size=5000)
+    rows = pd.DataFrame({"g": level, "y": random.random(5000) < (level + 1) / 12})
+    counts = rows.value_counts().reset_index()
+    long, short = (
+        mlmap.path("y ~ C(g)", data, "bernoulli", weights=weights, strengths=4).table()
+        for data, weights in [(rows, None), (counts, "count")]
+    )
+    assert_allclose(short.cv_score, long.cv_score, atol=long.cv_stderr.max())

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 from jax.scipy.stats import norm
 from numpy.testing import assert_allclose
 
@@ -31,24 +32,48 @@ def test_autoregressions_are_least_squares_on_their_own_rows(function, random):
     assert_allclose(batch.nobs, np.subtract(LENGTHS, 1) if function is lagged else np.nan)
 
 
-@pytest.mark.parametrize(
-    ("predictor", "dtype", "n_shapes"),
-    [
-        (jnp.cumsum, float, 1),
-        (lambda y: np.arange(len(y)), int, 1),
-        (lambda y: np.arange(len(y)) / len(y), float, 5),
-        (lambda y: np.arange(len(y)) > len(y) // 2, float, 5),
-        (lambda y: y - y.mean(), float, 5),
-        (lambda y: jnp.roll(y, 1), int, 5),
-        (lambda y: y[-1], bool, 5),
-        (lambda y: y / y.max(), int, 5),
-    ],
-)
-def test_only_what_sees_no_later_row_is_padded(predictor, dtype, n_shapes):
-    sets = datasets.split([np.ones(n, dtype) for n in LENGTHS], None, None)[1]
+def running(y, reverse=False):
+    return lax.scan(lambda level, v: (level / 2 + v, level), y[:3].mean(), y, reverse=reverse)
+
+
+BACKWARDS = [
+    jnp.cumsum,
+    lambda y: np.arange(len(y)) + jnp.arange(len(y)),
+    lambda y: jnp.append(0, y[:-1]) + jnp.pad(y, (1, 0))[:-1],
+    lambda y: jnp.logaddexp(y, y[0]) + jnp.eye(2)[y.astype(int), 0],
+    lambda y: running(y)[1],
+]
+OTHERS = [
+    lambda y: np.arange(len(y)) / len(y),
+    lambda y: 0 * jnp.arange(len(y)) / len(y),
+    lambda y: np.arange(len(y)) > len(y) // 2,
+    lambda y: y - y.mean(),
+    lambda y: jnp.roll(y, 1),
+    lambda y: y[-1] == 5,
+    lambda y: y[::-1],
+    lambda y: jnp.append(y[1:], 0),
+    lambda y: jnp.pad(y, (0, 1))[1:],
+    lambda y: lax.cumsum(y, reverse=True),
+    lambda y: jnp.sort(y),
+    lambda y: running(y)[0],
+    lambda y: running(y, reverse=True)[1],
+    lambda y: lax.scan(lambda _, v: (None, v / len(y)), None, y)[1],
+]
+
+
+@pytest.mark.parametrize("predictor", BACKWARDS + OTHERS)
+def test_only_what_sees_no_later_row_is_padded(predictor):
+    sets = datasets.split([np.ones(n) for n in LENGTHS], None, None)[1]
     layout = Layout.of(0.0)
 
     def trace(one):
         return likelihood_of(lambda b, y: b * predictor(y) - y, layout, one.data, None).program
 
-    assert len(list(datasets.stacked(sets, trace(sets[-1]), trace, layout.start))) == n_shapes
+    shapes = list(datasets.stacked(sets, trace(sets[-1]), trace, layout.start))
+    assert len(shapes) == (1 if predictor in BACKWARDS else len(LENGTHS))
+
+
+def test_tables_of_different_lengths_are_not_taken_for_rows(random):
+    sets = [(random.normal(size=5), np.arange(n)) for n in (8, 9)]
+    batch = mlmap.fit_many(lambda m, d: norm.logpdf(d[0], m + d[1].mean()), 0.0, sets)
+    assert_allclose(batch.params, [y.mean() - table.mean() for y, table in sets])

@@ -290,7 +290,7 @@ class Batch:
 
 def _without_rows(_: int) -> Fit:
     raise ValueError(
-        "A pickled batch holds no rows, so it has only the members that were taken from it before."
+        "A pickled batch holds no rows, so it has only the members last taken from it before."
     )
 
 

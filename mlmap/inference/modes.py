@@ -3,7 +3,8 @@
 Under a strong prior the signal may pass for noise, and a heavy-tailed prior has a peak of its own.
 """
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,8 +16,10 @@ from mlmap.objective.base import Array
 from mlmap.objective.linear import LinearLikelihood
 from mlmap.objective.members import Members
 from mlmap.objective.workers import row_slices
+from mlmap.solvers.batched import Optima
 
 _WIDEST = 200  # parameters, past which looking would cost as much as the fit
+_HIGHER = 1e-3  # nats
 _FLAT = 1e-6  # of an eigenvalue, on a unit diagonal
 _CHANCE = 10.0  # a squared decrement that noise may leave, beyond one for each parameter
 
@@ -61,13 +64,27 @@ def higher_maximum(
     if free.verdict.failed or free.verdict.cause == "exact":
         return outcome
     other = solve(replace(problem, start=free.restart(problem.layout.start), warm=True))
-    return other if not other.verdict.failed and other.value < outcome.value - 1e-3 else outcome
+    return other if not other.verdict.failed and other.value < outcome.value - _HIGHER else outcome
 
 
-def held_back(problem: Problem, members: Members, x: Array) -> Array:
-    """Return the members of a batch for which `higher_maximum` would search again."""
-    if not _may_have_two(problem):
-        return np.zeros(len(x), bool)
+def highest_of_many(
+    problem: Problem, members: Members, solve: Callable[[Members, Sequence[Any]], Optima]
+) -> Optima:
+    """Return the same for each member of a batch, which `solve` fits under some priors."""
+    found = solve(members, problem.priors)
+    if not _may_have_two(problem) or not (held := _held_back(problem, members, found.x)).any():
+        return found
+    free, moved = solve(members, []), copy.copy(members)
+    moved.start = np.where(free.clear[:, None] & ~np.isnan(members.start), free.x, members.start)
+    other = solve(moved, problem.priors)
+    clear = found.clear & (~held | (free.clear & other.clear))
+    higher = held & (other.value < found.value - _HIGHER)
+    for field, its in zip(found, other):
+        field[higher] = its[higher]
+    return found._replace(clear=clear)
+
+
+def _held_back(problem: Problem, members: Members, x: Array) -> Array:
     expand, nobs = members.expander([], None), members.weights.sum(1)
 
     def among(part: slice) -> Array:

@@ -25,7 +25,7 @@ from mlmap.objective.derivatives import Block
 from mlmap.objective.members import TracedMembers
 from mlmap.objective.program import Program, Traced
 
-_FEW_LENGTHS = 3  # which compile as quickly as padding is tested
+_FEW_LENGTHS = 3  # which are compiled each on its own
 
 
 @dataclass
@@ -121,10 +121,8 @@ def alike(sets: Sequence[One]) -> list[Array]:
     """Return the places of the data sets, grouped so that they differ only in their rows."""
     kinds: dict[Any, list[int]] = {}
     for place, one in enumerate(sets):
-        rows = (one.length,)
-        shapes = [
-            (a.shape[1:] if a.shape[:1] == rows else (a.shape,), a.dtype.kind) for a in one.arrays
-        ]
+        pairs = zip(one.arrays, one.by_row)
+        shapes = [(a.shape[1:] if by_row else (a.shape,), a.dtype.kind) for a, by_row in pairs]
         kinds.setdefault((one.structure.treedef, repr(one.structure.leaves), *shapes), []).append(
             place
         )
@@ -171,7 +169,7 @@ def _shapes(
     sets: list[One], program: Program, trace: Callable[[One], Program | None], start: Array
 ) -> Iterator[_Shape]:
     lengths = np.array([one.length for one in sets])
-    if len(set(lengths)) > 1 and program.part(16) is not None:
+    if len(set(lengths)) > 1 and program.length == lengths.max() and program.part(16) is not None:
         yield from (_Shape(at, program.part(size), size) for size, at in batching.buckets(lengths))
         return
     left = np.ones(len(sets), bool)
@@ -194,14 +192,11 @@ def _as_series(
     if (padded := series.terms_of(trace(sets[places[-1]].padded(size)))) is None:
         return None
     lag = size - series.count_of(padded)
-    places = places[[sets[i].length > lag for i in places]]
-    for one in (sets[i] for i in places[:: max(len(places) // 2, 1)][:2]):  # shortest and median
-        own = series.terms_of(trace(one))
-        if own is None or series.count_of(own) != one.length - lag:
-            return None
-        if not series.ignores_padding(own, one.arrays, padded, one.padded(size).arrays, start):
-            return None
-    return _Shape(places, padded, size, lag) if len(places) else None
+    places = places[[sets[i].length > lag + 1 for i in places]]  # jax.numpy treats one term apart
+    if not len(places) or (own := series.terms_of(trace(short := sets[places[0]]))) is None:
+        return None
+    fits = series.can_pad(own, padded, short.padded(size).arrays, size - short.length, start)
+    return _Shape(places, padded, size, lag) if fits else None
 
 
 def _stack(arrays: list[Any], size: int | None) -> Array:

@@ -1,7 +1,4 @@
-"""Pad data sets whose rows depend on earlier ones, as those of a time series do.
-
-That is right if no term sees a later row or the number of rows, which is put to the test.
-"""
+"""The terms of data sets whose rows may depend on earlier ones, and their padding."""
 
 import math
 from collections.abc import Sequence
@@ -11,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from mlmap.objective.base import Array
+from mlmap.objective.causality import only_grows
 from mlmap.objective.derivatives import Block, Derivatives
 from mlmap.objective.program import Program, Traced
-from mlmap.solvers.local import signs
 
 
 def terms_of(program: Program | None) -> Traced | None:
@@ -41,26 +38,13 @@ def stacked_rows(arrays: Sequence[Any], size: int) -> Array:
     return stack
 
 
-def _spoilt(array: Array, padded: Array) -> Array:
-    """Return `padded` with every cell that was added to `array` changed, to NaN if it can be."""
-    added, kind = padded[len(array) :], array.dtype.kind
-    other = np.nan if kind == "f" else ~added if kind == "b" else array.max() + 1
-    return np.concatenate([array, np.full_like(added, other)])
-
-
-def ignores_padding(
-    own: Traced, arrays: Sequence[Any], longer: Traced, padded: Sequence[Any], start: Array
-) -> bool:
-    """Whether the terms of one data set stay the same when it is `padded`, in whatever way."""
-    x = start + signs(len(start)) * (1 + abs(start)) / 20  # as a zero would hide a lag
-
-    def values(terms: Traced, arrays: Sequence[Any]) -> Array:
-        given = [array if read else None for array, read in zip(arrays, terms.graph.read[1:])]
-        return Derivatives(terms.graph, len(x)).values(x, Block(terms.constants, given, None))
-
-    spoilt = [a if a is b else _spoilt(a, b) for a, b in zip(arrays, padded)]
-    wanted, usual = values(own, arrays), values(longer, padded)
-    return bool(np.isfinite(usual).all()) and all(
-        np.allclose(found[: len(wanted)], wanted, 1e-12, 0.0)
-        for found in (usual, values(longer, spoilt))
-    )
+def can_pad(own: Traced, longer: Traced, padded: Sequence[Any], added: int, start: Array) -> bool:
+    """Whether `added` rows change no term of a data set, and give it only finite further ones."""
+    same = count_of(longer) == count_of(own) + added
+    if not (
+        same and only_grows((own.graph, own.constants), (longer.graph, longer.constants), added)
+    ):
+        return False
+    arrays = [array if read else None for array, read in zip(padded, longer.graph.read[1:])]
+    block = Block(longer.constants, arrays, None)
+    return bool(np.isfinite(Derivatives(longer.graph, len(start)).values(start, block)).all())

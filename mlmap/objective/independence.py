@@ -61,22 +61,26 @@ def rowwise(whole: Graph, part: Graph, sizes: tuple[int, int]) -> Graph | None:
     return replace(part, ops=ops, avals=avals) if axes[output] == 0 or output in summed else None
 
 
+def are_alike(one: Graph, other: Graph) -> bool:
+    """Whether two traces take the same steps, with the same numbers written into them."""
+    steps = [[(op.name, op.inputs, op.outputs) for op in graph.ops] for graph in (one, other)]
+    if steps[0] != steps[1] or one.literals.keys() != other.literals.keys():
+        return False
+    pairs = ((value, other.literals[i]) for i, value in one.literals.items())
+    return all(np.array_equal(*pair, equal_nan=True) for pair in pairs)  # none is len(y), say
+
+
 def _follow(
     whole: Graph, part: Graph, sizes: tuple[int, int]
 ) -> tuple[list[Op], list[int | None], set[int]]:
-    steps = [[(op.name, op.inputs, op.outputs) for op in graph.ops] for graph in (whole, part)]
-    if steps[0] != steps[1] or whole.literals.keys() != part.literals.keys():
-        raise _Mixed
-    for i, value in whole.literals.items():  # as when the function divides by len(y)
-        if not np.array_equal(value, part.literals[i], equal_nan=True):
-            raise _Mixed
+    _require(are_alike(whole, part))
     axes = [_row_axis(whole.shape(i), part.shape(i), sizes) for i in range(len(part.avals))]
     if any(axes[i] is not None for i in part.captured):
         raise _Mixed
     ops: list[Op] = []
     summed: set[int] = set()
     for twin, op in zip(whole.ops, part.ops):
-        _require(_settings(op) == _settings(twin))  # as when it takes a power of len(y)
+        _require(settings_of(op) == settings_of(twin))  # as when it takes a power of len(y)
         if summed.intersection(op.inputs):
             _require(_is_linear(op, [i in summed for i in op.inputs], part))
             summed.update(op.outputs)
@@ -87,7 +91,7 @@ def _follow(
         else:
             if any(axes[i] is not None for i in op.inputs + op.outputs):
                 _require(all(axes[i] is not None for i in op.outputs))
-                _require(_keeps_rows_apart(op, axes, part))
+                _require(keeps_rows_apart(op, axes, part))
             for bodies in zip(twin.bodies(), op.bodies()):
                 _require(not _follow(flatten(bodies[0])[0], flatten(bodies[1])[0], sizes)[2])
         ops.append(op)
@@ -99,7 +103,7 @@ def _require(condition: bool) -> None:
         raise _Mixed
 
 
-def _settings(op: Op) -> Hashable:
+def settings_of(op: Op) -> Hashable:
     """Return what decides an operation's result, besides its inputs, shapes and nested graphs."""
     if list(op.bodies()):
         return op.params.get("length")
@@ -133,7 +137,8 @@ def _is_linear(op: Op, summed: list[bool], graph: Graph) -> bool:
     return summed in patterns.get(op.name, []) and _is_scalar(op, graph) and not rounds
 
 
-def _keeps_rows_apart(op: Op, axes: list[int | None], graph: Graph) -> bool:
+def keeps_rows_apart(op: Op, axes: list[int | None], graph: Graph) -> bool:
+    """Whether `op` mixes no rows, given the axis of each value that counts them."""
     makes_rows = all(axes[i] is None for i in op.inputs) and not list(op.bodies())
     if makes_rows and op.name not in ("broadcast_in_dim", "iota"):
         return False  # as t[: len(y)], which tells rows apart by their place

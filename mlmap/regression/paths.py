@@ -17,7 +17,7 @@ from mlmap.objective.base import Array
 from mlmap.objective.workers import serial_blas
 from mlmap.priors import Laplace, Prior
 from mlmap.priors.terms import Assignment, with_priors
-from mlmap.randomness import generator
+from mlmap.regression.folds import Folds
 from mlmap.regression.model import Model
 from mlmap.regression.result import RegressionFit
 from mlmap.regression.specification import split_keywords
@@ -168,9 +168,9 @@ def path(
         len(entries) for _, entries in assignment
     ):
         raise ValueError("path needs a prior with a numeric scale, on at least one coefficient.")
-    folds = None if cv is None else _folds(model, cv, options.seed)
+    folds = None if cv is None else Folds(model, cv, options.seed)
     grid, start = _grid(model, assignment, strengths)
-    n_runs = 1 + (0 if folds is None else folds.max() + 1)
+    n_runs = 1 + (0 if folds is None else folds.count)
     with Progress(options.progress, "path", len(grid) * n_runs) as progress, serial_blas():
         steps = list(_follow(replace(model.problem, start=start), assignment, grid, progress))
         if not steps:
@@ -249,37 +249,13 @@ def _grid(model: Model, assignment: Assignment, strengths: Any) -> tuple[Array, 
     return grid, null.restart(problem.layout.start)
 
 
-def _folds(model: Model, cv: Any, seed: int) -> Array:
-    table = model.sample.table
-    if not isinstance(cv, numbers.Integral):
-        folds = pd.factorize(table.column(cv, "cv"))[0]
-    elif 2 <= int(cv) <= table.n_rows:
-        # Dealt out in order of the response, so that each fold gets its share of rare events.
-        shuffled, folds = (
-            generator(seed).permutation(table.n_rows),
-            np.empty(table.n_rows, int),
-        )
-        strata = model.sample.columns["y"][shuffled] * (model.spec.levels is not None)
-        folds[shuffled[np.argsort(strata, kind="stable")]] = np.arange(table.n_rows) % cv
-    else:
-        folds = np.zeros(1, int)
-    if folds.min() < 0 or folds.max() < 1:
-        raise ValueError(
-            "cv must be a number of folds from 2 to the number of rows, or a fold for each row."
-        )
-    return folds
-
-
 def _cross_validate(
-    model: Model, assignment: Assignment, steps: list[Any], folds: Array, progress: Progress
+    model: Model, assignment: Assignment, steps: list[Any], folds: Folds, progress: Progress
 ) -> Array:
     """Return the mean held-out log-density at each strength, and its standard error."""
     likelihood: Any = model.problem.likelihood
-    means, shares = np.full((folds.max() + 1, len(steps)), np.nan), []
-    for fold, row in enumerate(means):
-        training, held_out = (
-            likelihood.take(np.flatnonzero(mask)) for mask in (folds != fold, folds == fold)
-        )
+    means, shares = np.full((folds.count, len(steps)), np.nan), []
+    for row, (training, held_out) in zip(means, folds.splits(likelihood)):
         shares.append(held_out.total_weight / likelihood.total_weight)
         # The prior keeps its strength per row, as in glmnet and scikit-learn.
         grid = [strength * (1 - shares[-1]) for strength, _, _ in steps]

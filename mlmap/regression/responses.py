@@ -57,7 +57,7 @@ class Responses:
         self.extras = {key: column.copy() for key, column in whole.extras.items() if column.ndim}
         # Each member's own fit holds a copy of X, if that is small or loses rows.
         copies = whole.cells <= 2 * COMPACT or self.gaps.any()
-        self.room = max(_KEPT_CELLS // whole.cells, 1) if copies else np.inf
+        self.room = max(_KEPT_CELLS // (whole.cells or 1), 1) if copies else np.inf
 
     def table(self, i: int) -> Table:
         return self._table(self.responses[i])

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,20 +27,30 @@ _UNSTARTED = 64  # members with no first step, whose single fits would cost anot
 _advance = jitted(jax.vmap(partial(advanced, xp=jnp)))
 
 
+class Optima(NamedTuple):
+    """Each member's optimum, its value, its covariance root, and whether these are sure."""
+
+    x: Array
+    value: Array
+    root: Array
+    clear: Array
+
+
 def solve_many(
     members: Members,
     priors: Sequence[Any],
     placement: Placement | None,
     progress: Progress,
-) -> tuple[Array, Array, Array, Array]:
-    """Return each member's optimum, its value, its covariance root, and whether these are sure."""
+) -> Optima:
+    """Minimise each member from its start."""
     state = _searched(members, priors, placement, progress, None)
     # A row's density finds its own limits, and a graph needs another compilation for them.
     if isinstance(members, TracedMembers) and np.isinf(state.value).sum() > _UNSTARTED:
         state = _searched(members, priors, placement, Progress(False), LIMITS)
     slopes = np.einsum("bi,bij->bj", state.gradient, state.root)
     x = state.x - np.einsum("bij,bj->bi", state.root, slopes)
-    return x * state.owned, state.value - (slopes**2).sum(1) / 2, state.root, state.phase == CLEAR
+    value = state.value - (slopes**2).sum(1) / 2
+    return Optima(x * state.owned, value, state.root, state.phase == CLEAR)
 
 
 def _searched(
