@@ -161,6 +161,23 @@ def compilations():
     jax.monitoring.unregister_event_duration_listener(listener)
 
 
+@pytest.mark.parametrize("n", [40, 70_000])
+def test_a_number_that_changes_in_a_closure_compiles_once_more(compilations, n):
+    y, group = np.arange(n) % 2 + 1.0, np.arange(n) % 2
+    for k, shift in enumerate([0.25, 0.3, 1.0, -7.0, 0.25]):
+
+        def shifted(p, data, shift=shift):
+            return -jnp.cosh(data[0] - p[data[1]] - shift)
+
+        assert_allclose(mlmap.fit(shifted, np.zeros(2), (y, group)).params + shift, [1, 2])
+        if n == 40:
+            batch = mlmap.fit_many(shifted, np.zeros(2), [(y, group)] * 2)
+            assert_allclose(batch.params + shift, [[1, 2]] * 2)
+        if k == 1:
+            compilations.clear()
+    assert not compilations
+
+
 def test_nothing_is_compiled_twice(compilations, random):
     def round_of_fits(n, p):
         X, y = random.normal(size=(n, p)), random.poisson(2, n)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +15,7 @@ from mlmap.objective.compiling import compiled
 from mlmap.objective.graph import Graph
 from mlmap.objective.limits import LIMITS, Limits, held_at_limits
 from mlmap.objective.special import LONG_RULES, SHORT_RULES
+from mlmap.objective.varying import generalised
 from mlmap.objective.waist import waist
 from mlmap.randomness import generator
 
@@ -33,6 +34,10 @@ class Block(NamedTuple):
     weights: Any
     widths: Any = None  # of rounded kinks
     limits: Limits | None = None
+
+    def capturing(self, numbers: list[Any]) -> Block:
+        """Return the block for a graph that was `generalised` over these numbers."""
+        return self._replace(constants=[*self.constants, *numbers]) if numbers else self
 
     def losses(self, log_densities: Any) -> Any:
         return -jnp.where(self.weights > 0, log_densities * self.weights, 0.0)
@@ -128,21 +133,27 @@ class Derivatives:
         self.cheap = self.width == size and graph.largest * size <= 2**17
         self.optimised = on_device or graph.extent * size > _TINY
 
-    def _call(self, function: Callable[..., Any], x: Array, *args: Any) -> Array:
+    @cached_property
+    def _general(self) -> tuple[Graph, list[Any]]:
+        return generalised(self.graph)
+
+    def call(self, function: Callable[..., Any], x: Array, block: Block, *args: Any) -> Array:
+        """Return ``function(graph, x, block, *args)``, by compiled code."""
+        graph, numbers = self._general
         if function not in self._runs:
             self._runs[function] = compiled(
-                (self.graph.key, function), partial(function, self.graph), optimised=self.optimised
+                (graph.key, function), partial(function, graph), optimised=self.optimised
             )
-        return np.asarray(self._runs[function](x.view(), *args))
+        return np.asarray(self._runs[function](x.view(), block.capturing(numbers), *args))
 
     def _derived(self, function: Callable[..., Any], x: Array, block: Block, *args: Any) -> Array:
         """Return derivatives, through any limit at which the value is a number and they are not."""
         if not self.at_limits:
-            found = self._call(function, x, block, *args)
+            found = self.call(function, x, block, *args)
             has_value = function is row_scores or math.isfinite(found.flat[self.size])
             if np.isfinite(found).all() or not has_value:
                 return found
-        found = self._call(function, x, block._replace(limits=LIMITS), *args)
+        found = self.call(function, x, block._replace(limits=LIMITS), *args)
         self.at_limits |= bool(np.isfinite(found).all())
         return found
 
@@ -154,7 +165,7 @@ class Derivatives:
         return [self._derived(function, x, block, chunk) for chunk in padded]
 
     def values(self, x: Array, block: Block) -> Array:
-        return self._call(log_densities, x, block)
+        return self.call(log_densities, x, block)
 
     def slope(self, x: Array, block: Block) -> Array:
         return self._derived(_slope, x, block)
@@ -172,7 +183,7 @@ class Derivatives:
         return np.vstack(self._by_chunks(row_scores, x, block, directions))[: directions.shape[1]].T
 
     def kink_sizes(self, x: Array, block: Block) -> Array:
-        return self._call(_kink_sizes, x, block)
+        return self.call(_kink_sizes, x, block)
 
 
 def differences(slope: Callable[[Array], Point], x: Array, directions: Array) -> Array:

@@ -269,9 +269,8 @@ class FunctionLikelihood(Likelihood):
 
     def check_indices(self, x: Array) -> None:
         """Raise if the function indexes an array out of range."""
-        graph = self.traced.graph
-        for block in self.blocks() if graph.uses("gather") else ():
-            found = index_out_of_range(graph, x, block)
+        for block in self.blocks() if self.traced.graph.uses("gather") else ():
+            found = index_out_of_range(self.derivatives, x, block)
             if found:
                 raise ValueError(
                     f"{self.program.label} reads index {found[0]} of an array of length "

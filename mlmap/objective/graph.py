@@ -175,14 +175,22 @@ class Graph:
     @cached_property
     def key(self) -> Hashable:
         """Equal for two graphs only if they compute the same values and derivatives."""
+        return _Key((self.outline, self._numbers()))
+
+    @cached_property
+    def outline(self) -> Hashable:
+        """The `key`, but for the values of the literals."""
         rules = self._gradient_key() if self.n_free and any(map(has_user_rule, self.ops)) else None
         return _Key((self._structure(), rules))
+
+    def _numbers(self) -> Hashable:
+        return tuple(value.tobytes() for value in self.literals.values())
 
     def _structure(self) -> Hashable:
         inputs = self.captured + [i for i, read in zip(self.arguments, self.read) if read]
         return (
             tuple((op.primitive, _frozen_params(op), op.inputs, op.outputs) for op in self.ops),
-            tuple((i, frozen(np.asarray(value))) for i, value in self.literals.items()),
+            tuple((i, value.dtype, value.shape) for i, value in self.literals.items()),
             tuple((i, self.avals[i]) for i in inputs),
             (len(self.arguments), *self.outputs),
         )
@@ -302,7 +310,7 @@ def frozen(value: Any) -> Hashable:
     """Return a key that is equal only for equal jaxprs, arrays or sequences of them."""
     if isinstance(value, core.Jaxpr):
         graph, constants = flatten(value)
-        return graph._structure(), frozen(constants)
+        return graph._structure(), graph._numbers(), frozen(constants)
     if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
         return frozen(jax.random.key_data(value))
     if isinstance(value, np.ndarray | jax.Array):

@@ -18,6 +18,7 @@ from mlmap.objective.limits import LIMITS, Limits, held_at_limits
 from mlmap.objective.poles import guarded
 from mlmap.objective.row_loop import RowLoop
 from mlmap.objective.special import SHORT_RULES
+from mlmap.objective.varying import generalised
 
 _FEW_SLOTS = 4  # past this, second derivatives taken one slot at a time are slow to compile
 
@@ -58,6 +59,9 @@ class RowDensity:
             graph, self.constants = trace(flat, *scalars)
             self._by_row = graph.arguments[:n_predictors] + graph.arguments[self.n_slots :]
             self.graph = guarded(replace(graph, n_free=self.n_slots), self._by_row)
+        if not trusted:
+            self.graph, numbers = generalised(self.graph)
+            self.constants += numbers
         self.sites = kinks.kink_sites(self.graph)
         self.widths: Array | None = None
         self.n_constant = 0  # of the last columns

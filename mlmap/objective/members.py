@@ -18,6 +18,7 @@ from mlmap.objective.devices import aligned_copy, rows_of
 from mlmap.objective.graph import Graph
 from mlmap.objective.limits import Limits
 from mlmap.objective.probes import index_extremes
+from mlmap.objective.varying import generalised
 from mlmap.objective.workers import row_slices, thread_count
 
 _LONG, _HEAVY = 10_000, 3e6  # of one member: rows, and rows times the square of its parameters
@@ -89,7 +90,8 @@ class TracedMembers(Members):
     """Members of any `graph`. Arrays of `block` that are `stacked` have a first axis of members."""
 
     def __init__(self, graph: Graph, block: Block, stacked: Sequence[bool], start: Array) -> None:
-        self.graph, self.block, self.stacked, self.start = graph, block, tuple(stacked), start
+        self.graph, self.block = _general(graph, block)
+        self.stacked, self.start = tuple(stacked), start
         self.weights = block.weights
         self._axes: Any = Block(None, [0 if own else None for own in stacked], 0)
 
@@ -174,6 +176,11 @@ class TracedMembers(Members):
         return ((found[..., 0] >= 0) & (found[..., 1] < found[..., 2])).all(1)
 
 
+def _general(graph: Graph, block: Block) -> tuple[Graph, Block]:
+    graph, numbers = generalised(graph)
+    return graph, block.capturing(numbers)
+
+
 def _traced(priors: Sequence[Any]) -> tuple[list[Graph], list[Block]]:
-    pairs = [prior.as_function().whole() for prior in priors]
+    pairs = [_general(*prior.as_function().whole()) for prior in priors]
     return [graph for graph, _ in pairs], [block for _, block in pairs]

@@ -8,7 +8,6 @@ import numpy as np
 from jax.lax import GatherScatterMode
 
 from mlmap.objective.base import Array
-from mlmap.objective.compiling import compiled
 from mlmap.objective.derivatives import Block, Derivatives, log_densities
 from mlmap.objective.graph import Graph, Op
 from mlmap.objective.program import Program
@@ -30,13 +29,12 @@ def index_extremes(graph: Graph, x: Any, block: Block) -> Any:
     return jnp.stack(found)
 
 
-def index_out_of_range(graph: Graph, x: Array, block: Block) -> tuple[int, int] | None:
+def index_out_of_range(compiled: Derivatives, x: Array, block: Block) -> tuple[int, int] | None:
     """Return an index that lies outside its array, with the array's length, if there is one.
 
     JAX would read the last element instead, so 1-based group codes would go unnoticed.
     """
-    run = compiled((graph.key, index_extremes), lambda *args: index_extremes(graph, *args))
-    for low, high, length in np.asarray(run(x.view(), block)).tolist():
+    for low, high, length in compiled.call(index_extremes, x, block).tolist():
         if low < 0 or high >= length:
             return (low - length if low < 0 else high), length
     return None
