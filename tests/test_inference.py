@@ -13,6 +13,7 @@ from scipy import optimize, stats
 
 import mlmap
 from mlmap import FitWarning, positive
+from mlmap.inference import bootstrap
 
 CLUSTERS = [0, 0, 1, 1, 2, 2]
 WAITS = np.array([0.5, 1.0, 1.5, 5.0])
@@ -284,3 +285,15 @@ def test_bootstrap_refits_are_the_same_together_and_alone(random, monkeypatch, b
         together = table()
     monkeypatch.setattr("mlmap.inference.bootstrap._members", lambda *_: None)
     assert_allclose(together, table(), rtol=1e-5)
+
+
+@pytest.mark.parametrize("family", ["gaussian", "poisson"])
+def test_draws_that_lack_levels_are_those_of_a_full_search(family, random, monkeypatch):
+    data = {"x": random.normal(size=400), "g": np.arange(400) % 20, "y": random.poisson(5, 400)}
+    solved = mlmap.regress("y ~ x + C(g)", data, family)._solved
+    with monkeypatch.context() as patch:
+        patch.setattr(bootstrap, "search", None)
+        quick = bootstrap.bootstrap(solved, 8, 0, "g", False)[0]
+    monkeypatch.setattr(bootstrap, "nearby_ridge", lambda *_: None)
+    assert_allclose(quick, bootstrap.bootstrap(solved, 8, 0, "g", False)[0], atol=1e-6)
+    assert 0 < np.isnan(quick[:, 0]).sum() < 8  # the intercept goes with the base level

@@ -8,7 +8,7 @@ from mlmap.errors import warn, whole
 from mlmap.inference.problem import Options, Problem
 from mlmap.inference.record import inestimable
 from mlmap.inference.sandwich import check_clusters, cluster_codes
-from mlmap.inference.search import nearby_optimum, search
+from mlmap.inference.search import nearby_optimum, nearby_ridge, search
 from mlmap.inference.solved import Solved
 from mlmap.objective.base import Array
 from mlmap.objective.linear import LinearLikelihood
@@ -92,6 +92,9 @@ def _estimates(problem: Problem, original: Solved) -> tuple[Any, Any]:
     layout, found = problem.layout, nearby_optimum(problem, original.outcome)
     if found is not None:
         return layout.values(found.x), False
+    if ridge := nearby_ridge(problem, original.outcome):
+        root, null = (layout.push(ridge[0], part) for part in ridge[1:])
+        return np.where(inestimable(null, root), np.nan, layout.values(ridge[0])), False
     refit = Solved(problem, search(problem, Options(), Progress(False)))
     if refit.verdict.status == "not_converged":
         return np.nan, False

@@ -13,7 +13,7 @@ from mlmap.inference.runaway import is_held, short_of_rounding
 from mlmap.inference.verdict import Outcome, Verdict, judge
 from mlmap.inference.walls import along_walls
 from mlmap.objective.base import Array, Objective, Point
-from mlmap.objective.roots import whiten
+from mlmap.objective.roots import WEAK, pivoted_roots, whiten
 from mlmap.objective.workers import serial_blas
 from mlmap.randomness import generator
 from mlmap.solvers.conjugate import newton_cg
@@ -75,19 +75,36 @@ def nearby_optimum(problem: Problem, near: Outcome) -> Point | None:
 
     Beside a strict optimum, a search that converges at the usual pace needs no further verdict.
     """
-    if (
-        near.verdict.status != "converged"
-        or near.free is not None
-        or near.kinked
-        or len(near.x) > WIDE
-    ):
+    if not near.is_regular:
         return None
     with np.errstate(all="ignore"):
         point = problem.objective.expand(problem.start)
         whitener = whiten(point.hessian) if point.finite else None
-        if whitener is None:
+        return None if whitener is None else _nearby(problem, point, whitener)[1]
+
+
+def nearby_ridge(problem: Problem, near: Outcome) -> tuple[Array, Array, Array] | None:
+    """Return the same for a regression that has lost the rows of some levels.
+
+    That is an optimum, the directions that are still determined, and those that are now flat.
+    """
+    if not (near.is_regular and problem.nearly_convex):
+        return None
+    with np.errstate(all="ignore"):
+        if not (point := problem.objective.expand(problem.start)).finite:
             return None
-        return quasi_newton(problem.objective, point, whitener, 1e-12, Progress(False), 12)[1]
+        scale = filled(scales(point.hessian), point.x)
+        parts = pivoted_roots(point.hessian / scale / scale[:, None], WEAK)
+        root, null = (part / scale[:, None] for part in parts)
+        if not (root.size and null.size):
+            return None
+        last, found = _nearby(problem, point, root)
+        flat = abs(np.array([point.gradient, last.gradient]) @ null).max() < WEAK
+    return (found.x, root, null / WEAK) if found and flat else None
+
+
+def _nearby(problem: Problem, point: Point, whitener: Array) -> tuple[Point, Point | None]:
+    return quasi_newton(problem.objective, point, whitener, 1e-12, Progress(False), 12)
 
 
 def next_on_path(problem: Problem, last: Outcome) -> Outcome | None:

@@ -104,6 +104,12 @@ class Outcome(NamedTuple):
     free: Array | None = None  # the coordinates that the verdict is about, if not all
     kinked: bool = False  # whether the optimum is on a kink, where curvature means nothing
 
+    @property
+    def is_regular(self) -> bool:
+        """Whether it is a strict, smooth optimum in few enough coordinates for a dense Hessian."""
+        smooth = self.free is None and not self.kinked
+        return self.verdict.status == "converged" and smooth and len(self.x) <= WIDE
+
     def restart(self, origin: Array) -> Array:
         """Return `x` as the next start, with any part that ran to an edge back at the `origin`."""
         if self.verdict.cause != "edge":
