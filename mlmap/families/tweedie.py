@@ -102,14 +102,13 @@ class _Distribution:
         )
         # The Poisson chances make a wider bell, and a stride would count any chance of none twice.
         stride = np.where(rate > 40, _stride(rate, power, np), 1.0)
-        counts, total = _first(rate, 17 * np.sqrt(rate) + 14, np), np.exp(-rate)
-        rows = np.flatnonzero(amount != 0)
-        while len(rows):
-            count, mean = counts[rows], rate[rows]
+        span, rows = 17 * np.sqrt(rate) + 14, np.flatnonzero(amount != 0)
+        first, total = _first(rate, span, np), np.exp(-rate)
+        for k in range(int(np.max(span / stride, initial=1.0, where=np.isfinite(rate)))):
+            count, mean = first[rows] + k * stride[rows], rate[rows]
             chance = np.exp(count * np.log(mean) - special.gammaln(count + 1) - mean)
             below = special.gammainc(count * shape[rows], amount[rows])
             total[rows] += stride[rows] * chance * below
-            counts[rows] += stride[rows]
             # Both factors fall from here on, the chance only once it is past its peak.
             rows = rows[np.where(count < mean, 1.0, chance) * below > 1e-16 * total[rows]]
         return np.where(y < 0, 0.0, total)
