@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 
 from mlmap.errors import warn, whole
+from mlmap.inference.nearby import nearby_optimum, nearby_ridge
 from mlmap.inference.problem import Options, Problem
 from mlmap.inference.record import inestimable
 from mlmap.inference.sandwich import check_clusters, cluster_codes
-from mlmap.inference.search import nearby_optimum, nearby_ridge, search
+from mlmap.inference.search import search
 from mlmap.inference.solved import Solved
 from mlmap.objective.base import Array
 from mlmap.objective.linear import LinearLikelihood

@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from mlmap.errors import warn
+from mlmap.inference.nearby import nearby_optimum
 from mlmap.inference.problem import Options
-from mlmap.inference.search import nearby_optimum, search
+from mlmap.inference.search import search
 from mlmap.inference.solved import Solved
 from mlmap.inference.verdict import Outcome
 from mlmap.objective.base import Array, Curvature, Objective, Point, add_points

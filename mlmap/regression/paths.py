@@ -10,8 +10,9 @@ import pandas as pd
 
 from mlmap.errors import FitError, warn
 from mlmap.fitting import delivered
+from mlmap.inference.nearby import next_on_path
 from mlmap.inference.problem import Options, Problem
-from mlmap.inference.search import next_on_path, search
+from mlmap.inference.search import search
 from mlmap.inference.verdict import Outcome
 from mlmap.objective.base import Array
 from mlmap.objective.workers import serial_blas
